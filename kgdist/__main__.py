@@ -1,0 +1,3 @@
+from kgdist.cli.main import main
+
+main()

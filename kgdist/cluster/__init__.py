@@ -1,0 +1,1 @@
+"""Launchers, collectives, worker pools and stop signals."""

@@ -1,0 +1,311 @@
+"""The one typed, strict config that every command shares. `docs/configuration.md` explains each key."""
+
+import difflib
+import functools
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+from kgdist.errors import KgdistError
+
+PRESETS = Path(__file__).parent / "presets"
+
+Positive = Annotated[int, Meta(ge=1, le=2**62)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Amount = Annotated[float, Meta(ge=0, le=1e300)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+Corpus = Literal["general", "grounded"]
+Task = Literal["nofacts", "facts", "autoencoder", "reverse"]
+Split = Literal["dev", "test"]
+
+
+class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Paths(Section, frozen=True):
+    data: str = ""
+    out: str = ""
+    model: str = ""
+    reverse: str = ""
+    nbest: str = ""
+    weights: str = ""
+    replies: str = ""
+    baseline: str = ""
+    input: str = ""
+    key: str = ""
+    tokenizer: str = ""
+    init_from: str = ""
+    deepspeed_config: str = ""
+    general: tuple[str, ...] = ()
+    train: tuple[str, ...] = ()
+    dev: tuple[str, ...] = ()
+    test: tuple[str, ...] = ()
+    facts: tuple[str, ...] = ()
+    answers: tuple[str, ...] = ()
+
+
+class ReaderConfig(Section, frozen=True):
+    columns: dict[str, str | tuple[str, ...]] = {}
+    quotes: bool = True
+
+
+class KnowledgeConfig(Section, frozen=True):
+    top_k: Annotated[int, Meta(ge=1, le=1000)] = 10
+    query: Literal["last", "context"] = "last"
+    match: Literal["names", "handles"] = "names"
+    turns: Literal["all", "first"] = "all"
+    min_facts: Positive = 1
+    split_sentences: bool = False
+
+
+class PrepareConfig(Section, frozen=True):
+    require_link: bool = False
+    drop_entity_authors: bool = False
+    shard_rows: Positive = 400_000
+    workers: Count = 0
+
+
+class HoldoutConfig(Section, frozen=True):
+    method: Literal["random", "unseen", "informative"] = "random"
+    rows: Count = 2_000
+    share: Annotated[float, Meta(ge=0, le=0.4)] = 0.05
+    pool: Positive = 15_000
+    sample: Positive = 10_000
+
+
+class TokenizerConfig(Section, frozen=True):
+    type: Literal["word", "bpe", "unigram"] = "bpe"
+    vocab_size: Annotated[int, Meta(ge=8, le=1_000_000)] = 8_000
+    lowercase: bool = False
+    sample_rows: Positive = 1_000_000
+    max_source_tokens: Annotated[int, Meta(ge=2, le=4096)] = 128
+    max_target_tokens: Annotated[int, Meta(ge=2, le=4096)] = 128
+    max_fact_tokens: Annotated[int, Meta(ge=2, le=4096)] = 64
+
+
+class ModelConfig(Section, frozen=True):
+    hidden_size: Annotated[int, Meta(ge=1, le=16_384)] = 128
+    embedding_size: Annotated[int, Meta(ge=0, le=16_384)] = 0
+    layers: Annotated[int, Meta(ge=1, le=16)] = 2
+    dropout: Share = 0.0
+    combine: Literal["sum", "concat"] = "sum"
+    copy: bool = False
+    hops: Annotated[int, Meta(ge=1, le=16)] = 2
+    heads: Annotated[int, Meta(ge=1, le=64)] = 2
+    reverse_target: Literal["message", "history"] = "message"
+
+    @property
+    def vector_size(self) -> int:
+        return self.embedding_size or self.hidden_size
+
+
+class TrainConfig(Section, frozen=True):
+    steps: Positive = 10_000
+    max_minutes: Amount = 0.0
+    batch_size: Annotated[int, Meta(ge=1, le=1_000_000)] = 32
+    accumulation: Positive = 1
+    optimizer: Literal["lazy_adam", "adam", "sgd"] = "lazy_adam"
+    learning_rate: Amount = 0.001
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    epsilon: Annotated[float, Meta(gt=0, le=1)] = 1e-8
+    weight_decay: Amount = 0.0
+    warmup_steps: Count = 0
+    decay_steps: Count = 0
+    clip_norm: Amount = 5.0
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    softmax_samples: Count = 0
+    validate_every: Positive = 500
+    validation_rows: Positive = 5_000
+    patience: Count = 5
+    max_skipped_steps: Positive = 25
+    log_every: Positive = 20
+    checkpoint_every: Positive = 1_000
+    checkpoint_minutes: Amount = 30.0
+    keep_checkpoints: Annotated[int, Meta(ge=2)] = 2
+    timeout_seconds: Annotated[float, Meta(gt=0, le=1e7)] = 600.0
+    stage_to: str = ""
+
+
+class DecodeConfig(Section, frozen=True):
+    method: Literal["beam", "greedy", "top-k", "nucleus"] = "beam"
+    beam_size: Annotated[int, Meta(ge=1, le=10_000)] = 200
+    min_length: Count = 1
+    max_length: Annotated[int, Meta(ge=1, le=1000)] = 30
+    max_tokens: Annotated[int, Meta(ge=0, le=10_000)] = 0
+    block_ngrams: Count = 0
+    top_k: Positive = 10
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 0.9
+    temperature: Annotated[float, Meta(gt=0, le=100)] = 1.0
+    samples: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    batch_size: Count = 0
+    part_size: Positive = 64
+
+    def __post_init__(self) -> None:
+        if self.min_length > self.max_length:
+            raise ValueError(f"decode.min_length ({self.min_length}) exceeds decode.max_length ({self.max_length})")
+
+
+class EvaluateConfig(Section, frozen=True):
+    tokenizer: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+    resamples: Annotated[int, Meta(ge=0, le=100_000)] = 1_000
+    restarts: Count = 20
+    pairs: Positive = 500
+
+
+class ExperimentConfig(Section, frozen=True):
+    systems: tuple[str, ...] = ("seq2seq", "seq2seq-s", "mtask", "mtask-r", "mtask-f", "mtask-rf", "copy")
+    overrides: dict[str, dict[str, Any]] = {}
+
+
+class Mix(Section, frozen=True):
+    """One task instance of multi-task training, with its mixing ratio alpha."""
+
+    corpus: Corpus
+    task: Task
+    ratio: Annotated[float, Meta(gt=0, le=1e300)] = 1.0
+    optional: bool = False
+
+    @property
+    def stream(self) -> str:
+        return f"{self.corpus}/{self.task}"
+
+
+class Variant(Section, frozen=True):
+    mix: Annotated[tuple[Mix, ...], Meta(min_length=1)]
+    stop_on: str = ""
+
+    def __post_init__(self) -> None:
+        streams = [entry.stream for entry in self.mix]
+        if len(set(streams)) < len(streams):
+            raise ValueError("a stream is listed twice")
+        if self.stop_on not in ("", *streams):
+            raise ValueError(f"stop_on must be one of {', '.join(streams)}")
+        if len({entry.task == "reverse" for entry in self.mix}) > 1:
+            raise ValueError("the reverse task cannot be mixed with the others")
+
+
+class Config(Section, frozen=True):
+    seed: Annotated[int, Meta(ge=0, le=2**62)] = 0
+    variant: str = ""
+    split: Split = "test"
+    corpus: Literal["", "general", "grounded"] = ""
+    control: Literal["none", "no-facts", "wrong-facts"] = "none"
+    stream: str = ""
+    examples: Count = 3
+    stage: Literal["all", "train", "generate", "rerank"] = "all"
+    format: Literal["jsonl", "dstc7"] = "jsonl"
+    json: bool = False
+    overwrite: bool = False
+    paths: Paths = Paths()
+    reader: ReaderConfig = field(default_factory=ReaderConfig)
+    knowledge: KnowledgeConfig = KnowledgeConfig()
+    prepare: PrepareConfig = PrepareConfig()
+    holdout: HoldoutConfig = HoldoutConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    decode: DecodeConfig = DecodeConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    experiment: ExperimentConfig = field(default_factory=ExperimentConfig)
+    variants: dict[str, Variant] = {}
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The dotted keys of nested tables, with their values."""
+    for name, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def as_tree(value: Any) -> dict[str, Any]:
+    """A config or section as the plain dicts and lists that a file would give."""
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    before, after = dict(flatten(old)), dict(flatten(new))
+    return [f"{key} ({before.get(key)} -> {after.get(key)})" for key in before | after if before.get(key) != after.get(key)]
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    return dict(flatten(as_tree(Config())))
+
+
+def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in layer.items():
+        if "." in key:
+            key, rest = key.split(".", 1)
+            value = {rest: value}
+        below = merged.get(key)
+        merged[key] = _merge(below if isinstance(below, dict) else {}, value) if isinstance(value, Mapping) else value
+    return merged
+
+
+def read_recipe(name: str | Path) -> dict[str, Any]:
+    """A TOML file, or a recipe that ships with kgdist, by name."""
+    path = Path(name) if Path(name).is_file() else PRESETS / f"{name}.toml"
+    if not path.is_file():
+        names = ", ".join(sorted(preset.stem for preset in PRESETS.glob("*.toml")))
+        raise KgdistError(f"config {name} is neither a file nor a built-in recipe ({names})")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise KgdistError(f"{path} is not valid UTF-8 TOML: {error}") from None
+
+
+def parse_setting(setting: str) -> dict[str, Any]:
+    """`key=value` as a layer. The value is TOML, or else plain text."""
+    key, equals, text = (part.strip() for part in setting.partition("="))
+    if not equals or not key:
+        raise KgdistError(f"--set {setting}: expected key=value")
+    default = _defaults().get(key)
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text.lower() if isinstance(default, bool) else text
+    if isinstance(default, str) and not isinstance(value, str):
+        value = text
+    return {key: [value] if isinstance(default, list) and not isinstance(value, list) else value}
+
+
+def _explain(error: msgspec.ValidationError) -> str:
+    problem, _, place = str(error).partition(" - at `$.")
+    key = place.rstrip("`")
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        key = f"{key}.{unknown[1]}".lstrip(".")
+        near = difflib.get_close_matches(key, _defaults(), n=1)
+        return f"unknown config key {key}" + (f"; did you mean {near[0]}?" if near else "")
+    if problem.startswith("Invalid enum value") and key in _defaults():
+        kind: Any = Config
+        for name in key.split("."):
+            kind = kind.__annotations__[name]
+        problem += f"; choose from {', '.join(filter(None, kind.__args__))}"
+    return f"config key {key}: {problem}"
+
+
+def build_config(*layers: Mapping[str, Any]) -> Config:
+    """Defaults, then each layer in turn. Keys may be nested or dotted."""
+    tree = functools.reduce(_merge, layers, read_recipe(PRESETS / "builtin" / "variants.toml"))
+    try:
+        return msgspec.convert(tree, Config, strict=False)
+    except msgspec.ValidationError as error:
+        raise KgdistError(_explain(error)) from None
+
+
+def load_config(recipes: Sequence[str | Path] = (), settings: Sequence[str] = ()) -> Config:
+    """What `--config` and `--set` give."""
+    return build_config(*map(read_recipe, recipes), *map(parse_setting, settings))
+
+
+def updated(config: Config, *layers: Mapping[str, Any]) -> Config:
+    return build_config(as_tree(config), *layers)

@@ -1,0 +1,1 @@
+"""Readers, tokenizer, shard writer, shard streams and the toy corpus."""

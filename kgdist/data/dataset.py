@@ -1,0 +1,94 @@
+"""A prepared folder: its manifest, and checked access to what the manifest lists."""
+
+import functools
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from kgdist.config import Corpus, KnowledgeConfig, Split, TokenizerConfig
+from kgdist.data.tokenizer import Tokenizer
+from kgdist.errors import KgdistError
+from kgdist.files import Versioned, read_versioned, verify
+from kgdist.knowledge.index import FactIndex
+from kgdist.records import Conversation
+
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer.model"
+FACTS = "facts"
+
+
+class StoredFile(msgspec.Struct):
+    bytes: int
+    checksum: str
+
+
+class InputReport(msgspec.Struct):
+    read: int
+    kept: int
+    dropped: dict[str, int]
+    notes: dict[str, int]
+
+
+class Manifest(Versioned, kw_only=True):
+    format: str = "kgdist-data"
+    version: int = 1
+    fingerprint: str  # of the content
+    recipe: dict  # the settings and the input files' checksums
+    tokenizer: TokenizerConfig
+    knowledge: KnowledgeConfig
+    vocabulary: int
+    holdout: str  # how dev and test were chosen
+    shards: dict[str, list[str]]  # by corpus
+    streams: dict[str, int]  # examples, by "corpus/task"
+    held_out: dict[str, int]  # rows, by "corpus/split"
+    report: dict[str, InputReport]  # by input
+    files: dict[str, StoredFile]
+
+
+class Dataset:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        if not (self.folder / MANIFEST).is_file():
+            raise KgdistError(f"{folder} is not prepared data: it has no {MANIFEST}; run `kgdist prepare` first")
+        self.manifest = read_versioned(self.folder / MANIFEST, Manifest)
+
+    def _checked(self, name: str) -> Path:
+        verify(self.folder / name, self.manifest.files[name].checksum)
+        return self.folder / name
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._checked(TOKENIZER).read_bytes(), self.manifest.tokenizer)
+
+    def fact_index(self) -> FactIndex:
+        for name in self.manifest.files:
+            if name.startswith(f"{FACTS}/"):
+                self._checked(name)
+        return FactIndex.load(self.folder / FACTS)
+
+    def blocks(self, corpus: Corpus) -> np.ndarray:
+        return np.load(self._checked(f"{corpus}/blocks.npy"), allow_pickle=False)
+
+    def shards(self, corpus: Corpus) -> list[Path]:
+        """Sizes are checked now, since a cut tar would just end; blocks are checked as they are read."""
+        for name in self.manifest.shards[corpus]:
+            path, size = self.folder / name, self.manifest.files[name].bytes
+            if not path.is_file():
+                raise KgdistError(f"the shard {path} is missing")
+            if path.stat().st_size != size:
+                raise KgdistError(f"the shard {path} is damaged: it has {path.stat().st_size} bytes, not {size}")
+        return [self.folder / name for name in self.manifest.shards[corpus]]
+
+    def has(self, corpus: Corpus, split: Split) -> bool:
+        return f"{corpus}/{split}" in self.manifest.held_out
+
+    def main_corpus(self, asked: str = "") -> Corpus:
+        """The corpus that evaluation means: the one asked for, or else the grounded one if there is one."""
+        return "grounded" if asked == "grounded" or (not asked and "grounded" in self.manifest.shards) else "general"
+
+    def rows(self, corpus: Corpus, split: Split) -> list[Conversation]:
+        """Held-out rows as text, with their retrieved facts."""
+        if not self.has(corpus, split):
+            raise KgdistError(f"{self.folder} has no {corpus} {split} rows; prepare it with --{split} or more dialogues")
+        return msgspec.json.Decoder(Conversation).decode_lines(self._checked(f"{corpus}/{split}.jsonl").read_bytes())

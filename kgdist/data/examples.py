@@ -1,0 +1,162 @@
+"""Tokenised conversations as flat arrays: what shards store and batches are cut from."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kgdist.config import Task
+from kgdist.data.tokenizer import SEP, Tokenizer
+from kgdist.records import Conversation
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    return np.cumsum(lengths, dtype=np.int64) - lengths
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges `start` to `start + length`, joined."""
+    return np.arange(lengths.sum()) + np.repeat(starts - starts_of(lengths), lengths)
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Sequences of different lengths, end to end."""
+
+    values: np.ndarray  # [total]
+    lengths: np.ndarray  # [sequences]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.values[self.starts[index] : self.starts[index] + self.lengths[index]]
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        return starts_of(self.lengths)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """For each value, the number of its sequence."""
+        return np.arange(len(self)).repeat(self.lengths)
+
+    @property
+    def places(self) -> np.ndarray:
+        """For each value, its position in its sequence."""
+        return np.arange(len(self.values)) - self.starts.repeat(self.lengths)
+
+    def take(self, indices: np.ndarray) -> "Ragged":
+        lengths = self.lengths[indices]
+        return Ragged(self.values[spans(self.starts[indices], lengths)], lengths)
+
+    def prepend(self, value: int) -> "Ragged":
+        return Ragged(np.insert(self.values, self.starts, value), self.lengths + 1)
+
+    def append(self, value: int) -> "Ragged":
+        return Ragged(np.insert(self.values, self.starts + self.lengths, value), self.lengths + 1)
+
+    def after_last(self, value: int) -> "Ragged":
+        """Each sequence from behind its last `value`."""
+        starts, found = self.starts.copy(), np.flatnonzero(self.values == value)
+        np.maximum.at(starts, self.owners[found], found + 1)
+        lengths = (self.starts + self.lengths - starts).astype(np.int32)
+        return Ragged(self.values[spans(starts, lengths)], lengths)
+
+    @staticmethod
+    def join(parts: Sequence["Ragged"]) -> "Ragged":
+        return Ragged(np.concatenate([part.values for part in parts]), np.concatenate([part.lengths for part in parts]))
+
+    @staticmethod
+    def unpack(packed: Sequence[bytes], dtype: np.dtype) -> "Ragged":
+        lengths = np.fromiter(map(len, packed), np.int32, len(packed)) // dtype.itemsize
+        return Ragged(np.frombuffer(b"".join(packed), dtype), lengths)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Sequences are stored bare; batches add BOS and EOS."""
+
+    source: Ragged  # turns joined by SEP
+    target: Ragged
+    facts: Ragged  # those of all examples, in order
+    fact_counts: np.ndarray  # [examples]
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    @functools.cached_property
+    def fact_numbers(self) -> Ragged:
+        """For each example, which of `facts` are its own."""
+        return Ragged(np.arange(len(self.facts)), self.fact_counts)
+
+    def take(self, indices: np.ndarray) -> "Examples":
+        facts = self.fact_numbers.take(indices)
+        return Examples(self.source.take(indices), self.target.take(indices), self.facts.take(facts.values), facts.lengths)
+
+    def without_facts(self) -> "Examples":
+        return replace(self, facts=self.facts.take(np.empty(0, int)), fact_counts=np.zeros(len(self), np.int32))
+
+    def task_size(self, task: Task) -> int:
+        """AUTOENCODER has an example for each fact of each conversation."""
+        return len(self.facts) if task == "autoencoder" else len(self)
+
+    def for_task(self, task: Task, indices: np.ndarray, reverse_target: str = "message") -> "Examples":
+        """Some of the `task_size(task)` examples that a task makes of these conversations."""
+        if task == "autoencoder":
+            owners = np.searchsorted(self.fact_numbers.starts, indices, side="right") - 1
+            return replace(self.take(owners), target=self.facts.take(indices))
+        if task == "facts":
+            return self.take(indices)
+        source, target = self.source.take(indices), self.target.take(indices)
+        if task == "reverse":
+            source, target = target, source.after_last(SEP) if reverse_target == "message" else source
+        return Examples(source, target, self.facts.take(np.empty(0, int)), np.zeros(len(indices), np.int32))
+
+    @staticmethod
+    def join(parts: Sequence["Examples"]) -> "Examples":
+        return Examples(
+            Ragged.join([part.source for part in parts]),
+            Ragged.join([part.target for part in parts]),
+            Ragged.join([part.facts for part in parts]),
+            np.concatenate([part.fact_counts for part in parts]),
+        )
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = {"fact_counts": self.fact_counts}
+        for name, ragged in (("source", self.source), ("target", self.target), ("facts", self.facts)):
+            arrays |= {name: ragged.values, f"{name}_lengths": ragged.lengths}
+        return arrays
+
+    @staticmethod
+    def from_arrays(arrays: Mapping[str, np.ndarray]) -> "Examples":
+        source, target, facts = (Ragged(arrays[name], arrays[f"{name}_lengths"]) for name in ("source", "target", "facts"))
+        return Examples(source, target, facts, arrays["fact_counts"])
+
+
+def encode_rows(rows: Sequence[Conversation], tokenizer: Tokenizer, truncated: Counter[str] | None = None) -> Examples:
+    """Long sources lose their oldest tokens, long facts their last.
+
+    Rows for training pass `truncated` to count the cuts, and only they have their targets cut:
+    a perplexity or a score is always of the whole response.
+    """
+    pack, dtype, limits = tokenizer.pack, tokenizer.dtype, tokenizer.config
+    separator = dtype.type(SEP).tobytes()
+    tally = Counter() if truncated is None else truncated
+
+    def fit(name: str, packed: list[bytes], tokens: int, keep_end: bool = False) -> Ragged:
+        size = tokens * dtype.itemsize
+        tally[name] += sum(len(ids) > size for ids in packed)
+        return Ragged.unpack([ids[-size:] if keep_end else ids[:size] for ids in packed], dtype)
+
+    sources = [separator.join(map(pack, row.context)) for row in rows]
+    targets = [pack(row.response or "") for row in rows]
+    facts = [pack(fact) for row in rows if row.facts for fact in row.facts]
+    return Examples(
+        fit("sources", sources, limits.max_source_tokens, keep_end=True),
+        Ragged.unpack(targets, dtype) if truncated is None else fit("targets", targets, limits.max_target_tokens),
+        fit("facts", facts, limits.max_fact_tokens),
+        np.array([len(row.facts or ()) for row in rows], np.int32),
+    )

@@ -1,0 +1,155 @@
+"""SentencePiece, word or subword, behind a cache of words."""
+
+import functools
+import io
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import sentencepiece
+
+from kgdist.config import TokenizerConfig
+from kgdist.errors import KgdistError
+from kgdist.files import fingerprint
+from kgdist.progress import notice
+from kgdist.text import split_punctuation
+
+PAD, UNK, BOS, EOS, SEP = range(5)
+SPECIALS = 5
+_WORD_START = "▁"
+_MIN_SUBWORDS = 280  # the special ids, 256 bytes and a few characters
+_LONGEST_WORD = 200  # characters; longer ones are cut for training, and not cached
+_CACHED_WORDS = 500_000
+_TRAINING_WORDS = 300_000
+
+
+def _units(word: str, config: TokenizerConfig) -> list[str]:
+    """What SentencePiece sees of one space-delimited word."""
+    word = unicodedata.normalize("NFC", word.lower() if config.lowercase else word)
+    return split_punctuation(word.replace(_WORD_START, "_")) if config.type == "word" else [word]
+
+
+class _WordCache(dict[str, bytes]):
+    def __init__(self, encode: Callable[[str], bytes]) -> None:
+        self._encode = encode
+
+    def __missing__(self, word: str) -> bytes:
+        if len(self) >= _CACHED_WORDS:
+            self.clear()
+        ids = self._encode(word)
+        if len(word) <= _LONGEST_WORD:
+            self[word] = ids
+        return ids
+
+
+class Tokenizer:
+    """No piece spans a space, so a text's ids are its words' ids joined, and each word is segmented once."""
+
+    def __init__(self, model: bytes, config: TokenizerConfig) -> None:
+        self.model = model
+        self.config = config
+        self.processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self.dtype = np.dtype(np.uint16 if len(self) <= 1 << 16 else np.int32)
+        self._lookup = _WordCache(self._encode_word).__getitem__
+
+    def __len__(self) -> int:
+        return self.processor.get_piece_size()
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint([self.model, self.config.lowercase])
+
+    def _encode_word(self, word: str) -> bytes:
+        # Unit by unit: given several, the word model would make one <unk> of a run of unknown ones.
+        ids = [piece for unit in _units(word, self.config) for piece in self.processor.encode(unit)]
+        return np.array(ids, self.dtype).tobytes()
+
+    def pack(self, text: str) -> bytes:
+        """The text's ids as the bytes of a `dtype` array."""
+        return b"".join(map(self._lookup, text.split()))
+
+    def encode(self, text: str) -> list[int]:
+        return np.frombuffer(self.pack(text), self.dtype).tolist()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.processor.decode(list(ids)).strip()
+
+    @functools.cached_property
+    def _pieces(self) -> list[str]:
+        return self.processor.id_to_piece(list(range(len(self))))
+
+    @functools.cached_property
+    def starts_word(self) -> np.ndarray:
+        return np.array([piece.startswith(_WORD_START) for piece in self._pieces])
+
+    @functools.cached_property
+    def is_bare_space(self) -> np.ndarray:
+        """The piece that opens a word whose first character has no piece with a space."""
+        return np.array([piece == _WORD_START for piece in self._pieces])
+
+    @functools.cached_property
+    def unsayable(self) -> np.ndarray:
+        """Ids that no reply may hold: the special ones but EOS, and the bytes of spaces and control codes."""
+        controls = {f"<0x{byte:02X}>" for byte in (*range(0x21), 0x7F)}
+        banned = np.array([piece in controls for piece in self._pieces])
+        banned[[PAD, UNK, BOS, SEP]] = True
+        return banned
+
+
+def _within_alphabet(units: Counter[str], size: int) -> Counter[str]:
+    """Break words at their rarest characters, which then fall back to bytes, so that any script fits."""
+    characters: Counter[str] = Counter()
+    for unit, count in units.items():
+        for character in unit:
+            characters[character] += count
+    rare = sorted(characters, key=lambda character: (-characters[character], character))[size:]
+    if not rare:
+        return units
+    blanks = dict.fromkeys(map(ord, rare), " ")
+    kept: Counter[str] = Counter()
+    for unit, count in units.items():
+        for part in unit.translate(blanks).split():
+            kept[part] += count
+    return kept
+
+
+def train_tokenizer(words: Counter[str], config: TokenizerConfig) -> Tokenizer:
+    """Train on the counts of space-delimited words. The result does not depend on their order."""
+    subword = config.type != "word"
+    if subword and config.vocab_size < _MIN_SUBWORDS:
+        raise KgdistError(f"tokenizer.vocab_size must be at least {_MIN_SUBWORDS} for {config.type}: bytes take 256")
+    units: Counter[str] = Counter()
+    for word, count in words.items():
+        for unit in _units(word[:_LONGEST_WORD], config):
+            if "\0" not in unit:
+                units[unit] += count
+    if subword:
+        units = _within_alphabet(units, (config.vocab_size - SPECIALS - 256) * 3 // 4)
+    if not units:
+        raise KgdistError("the training conversations hold no words to build a vocabulary from")
+    limit = max(_TRAINING_WORDS, config.vocab_size)
+    ranked = sorted(units.items(), key=lambda item: (-item[1], item[0]))[:limit]
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(f"{unit}\t{count}" for unit, count in ranked),
+        input_format="tsv",
+        model_writer=model,
+        model_type=config.type,
+        vocab_size=config.vocab_size,
+        hard_vocab_limit=False,
+        byte_fallback=subword,
+        character_coverage=1.0,
+        normalization_rule_name="identity",
+        pad_id=PAD,
+        unk_id=UNK,
+        bos_id=BOS,
+        eos_id=EOS,
+        control_symbols=["<sep>"],  # unlike a user-defined symbol, no text can produce it
+        num_threads=1,  # the model records this, and unigram's sums depend on it
+        minloglevel=2,
+    )
+    tokenizer = Tokenizer(model.getvalue(), config)
+    if len(tokenizer) < config.vocab_size:
+        notice(f"the corpus supports a vocabulary of {len(tokenizer):,}, not {config.vocab_size:,}; using the smaller one")
+    return tokenizer

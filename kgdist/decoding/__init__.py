@@ -1,0 +1,1 @@
+"""Search, N-best files, reverse scoring, MERT and reranking."""

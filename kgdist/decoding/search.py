@@ -1,0 +1,140 @@
+"""Beam search and sampling."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgdist.config import DecodeConfig
+from kgdist.data.examples import Examples, encode_rows
+from kgdist.data.tokenizer import EOS, Tokenizer
+from kgdist.decoding.frontier import BLOCK, Frontier, Lexicon
+from kgdist.errors import KgdistError
+from kgdist.model.network import ConversationModel
+from kgdist.records import Conversation
+
+_HYPOTHESES_AT_ONCE = {"cpu": 800, "cuda": 12_800}
+
+
+@dataclass(frozen=True)
+class Finished:
+    text: str
+    log_prob: float  # of `tokens` and EOS, with no length penalty
+    tokens: list[int]
+
+
+class _NBest:
+    """The best finished hypotheses of one source. Two spellings of one text count once, at the better score."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._by_text: dict[str, Finished] = {}
+
+    def add(self, found: Finished) -> None:
+        if found.text and (found.text not in self._by_text or self._by_text[found.text].log_prob < found.log_prob):
+            self._by_text[found.text] = found
+
+    def best(self) -> list[Finished]:
+        return heapq.nlargest(self._size, self._by_text.values(), key=lambda found: found.log_prob)
+
+    def floor(self) -> float:
+        """What a hypothesis must beat to enter the list."""
+        return self.best()[-1].log_prob if len(self._by_text) >= self._size else -math.inf
+
+
+def best_in_blocks(log_probs: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`topk` over `scores[..., None] + log_probs` [B, K, size]: the values, hypotheses and tokens, each [B, k].
+
+    The best k entries lie in the k blocks with the best maxima, so only those blocks are searched.
+    """
+    sources, _, size = log_probs.shape
+    blocks, per_row = log_probs.view(sources, -1, BLOCK), size // BLOCK
+    maxima = blocks.amax(2) + scores.repeat_interleave(per_row, 1)
+    chosen = maxima.topk(min(k, maxima.shape[1]), sorted=False).indices
+    entries = blocks[torch.arange(sources, device=scores.device)[:, None], chosen] + scores.gather(1, chosen // per_row)[..., None]
+    values, places = entries.flatten(1).topk(min(k, entries[0].numel()))
+    flat = chosen.gather(1, places // BLOCK) * BLOCK + places % BLOCK
+    return values, flat // size, flat % size
+
+
+class Searcher:
+    def __init__(self, model: ConversationModel, tokenizer: Tokenizer, config: DecodeConfig, seed: int = 0) -> None:
+        self._tokenizer, self._config, self._seed = tokenizer, config, seed
+        self._lexicon = Lexicon(model, tokenizer, config)
+        self.width = {"beam": config.beam_size, "greedy": 1}.get(config.method, config.samples)
+        self._batch_size = config.batch_size or max(1, min(64, _HYPOTHESES_AT_ONCE[model.device.type] // self.width))
+
+    @torch.inference_mode()
+    def search(self, rows: Sequence[Conversation], n_best: int | None = None) -> list[list[Finished]]:
+        """For each grounded row, up to `n_best` different replies, best first. Fewer end a beam search sooner."""
+        method = self._beam if self._config.method in ("beam", "greedy") else self._sample
+        results = []
+        for start in range(0, len(rows), self._batch_size):
+            chunk = [Conversation(row.context, facts=row.facts) for row in rows[start : start + self._batch_size]]
+            lists = [_NBest(n_best or self.width) for _ in chunk]
+            method(encode_rows(chunk, self._tokenizer), lists)
+            results += [found.best() for found in lists]
+        if not all(results):
+            raise KgdistError("no reply meets the decode settings; lower decode.min_length or raise decode.block_ngrams")
+        return results
+
+    def _collect(self, frontier: Frontier, ending: Tensor, scores: Tensor, lists: list[_NBest]) -> list[int]:
+        """File the hypotheses marked in `ending` [B, K]; return their sources."""
+        sources = frontier.sources[ending.nonzero()[:, 0]].tolist()
+        for source, tokens, score in zip(sources, frontier.tokens[ending][:, 1:].tolist(), scores[ending].tolist()):
+            lists[source].add(Finished(self._tokenizer.decode(tokens), score, tokens))
+        return sources
+
+    def _beam(self, examples: Examples, lists: list[_NBest]) -> None:
+        frontier = Frontier(self._lexicon, examples)
+        scores = torch.zeros(len(examples), 1, device=frontier.sources.device)  # [B, K]
+        floors = torch.full_like(scores, -math.inf)
+        while True:
+            log_probs = frontier.next_log_probs()
+            ended = scores + log_probs[..., EOS]
+            log_probs[..., EOS] = -math.inf
+            scores, origins, tokens = best_in_blocks(log_probs, scores, self.width)
+            # A hypothesis ends if its EOS would have had a place in the beam.
+            cut = scores[:, -1:] if scores.shape[1] == self.width else -math.inf
+            for source in set(self._collect(frontier, (ended >= cut) & (ended > floors[frontier.sources]), ended, lists)):
+                floors[source] = lists[source].floor()
+            # Scores only fall, so whatever is already below its list's floor can be dropped without loss.
+            alive = (scores > floors[frontier.sources]).sum(1)
+            kept, width = alive.nonzero()[:, 0], int(alive.max())
+            if not width:
+                return
+            scores = scores[kept, :width]
+            frontier.extend(kept, origins[kept, :width], tokens[kept, :width])
+
+    def _draws(self, examples: Examples) -> Iterator[np.ndarray]:
+        """Each source has its own random numbers, so a reply does not depend on the rest of the batch."""
+        for number in range(len(examples)):
+            random = np.random.default_rng([self._seed, *examples.source[number].tolist()])
+            yield random.random((self._lexicon.max_tokens + 1, self.width, 1), np.float32)
+
+    def _sample(self, examples: Examples, lists: list[_NBest]) -> None:
+        config, frontier = self._config, Frontier(self._lexicon, examples)
+        draws = torch.from_numpy(np.stack(list(self._draws(examples)), 1)).to(frontier.sources.device)
+        scores = torch.zeros(len(examples), self.width, device=draws.device)
+        for draw in draws:
+            log_probs = frontier.next_log_probs()
+            origins = torch.arange(self.width, device=draws.device).clamp(max=log_probs.shape[1] - 1).expand_as(scores)
+            considered = min(config.top_k, log_probs.shape[2]) if config.method == "top-k" else log_probs.shape[2]
+            best, ids = (part.expand(-1, self.width, -1) for part in log_probs.topk(considered))
+            weights = (best / config.temperature).softmax(2).nan_to_num()
+            if config.method == "nucleus":
+                weights = weights * (weights.cumsum(2) - weights < config.top_p)
+            total = weights.cumsum(2)
+            choice = (total < draw[frontier.sources] * total[..., -1:]).sum(2, keepdim=True)
+            tokens, scores = ids.gather(2, choice)[..., 0], scores + best.gather(2, choice)[..., 0]
+            self._collect(frontier, ((tokens == EOS) & scores.isfinite())[:, : log_probs.shape[1]], scores[:, : log_probs.shape[1]], lists)
+            scores = scores.masked_fill(tokens == EOS, -math.inf)
+            kept = scores.isfinite().any(1).nonzero()[:, 0]
+            if not len(kept):
+                return
+            scores = scores[kept]
+            frontier.extend(kept, origins[kept], tokens[kept])

@@ -1,0 +1,15 @@
+"""The two ways in which a command ends early without a traceback."""
+
+import signal
+
+
+class KgdistError(Exception):
+    """Something the user can mend. The message names the file, line or key, and what to do."""
+
+
+class Stopped(Exception):
+    """A signal ended the work at a safe point. The same command continues it."""
+
+    def __init__(self, signum: int, saved: str) -> None:
+        self.signal = signal.Signals(signum)
+        super().__init__(f"stopped by {self.signal.name}; {saved}. Run the same command to continue.")

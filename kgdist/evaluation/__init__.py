@@ -1,0 +1,1 @@
+"""Perplexity, BLEU, diversity, grounding and human judgements."""

@@ -1,0 +1,1 @@
+"""The stages chained, with their tables and report."""

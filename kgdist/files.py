@@ -1,0 +1,163 @@
+"""Whole-or-nothing writes, checksums, locks and versioned documents."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
+import xxhash
+
+from kgdist.errors import KgdistError
+
+T = TypeVar("T")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _scratch_name(path: Path) -> Path:
+    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def discard(path: Path) -> None:
+    """Delete a folder so that no half of it is ever seen under its name."""
+    if path.exists():
+        remove(path.rename(_scratch_name(path)))
+
+
+def sweep(folder: Path) -> None:
+    """Delete what killed writers left in a folder. The caller holds the folder's lock."""
+    for leftover in folder.glob(".*.????????.tmp"):
+        remove(leftover)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a scratch name for a file or a flat folder; it becomes `path` once it is whole and on disk."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = _scratch_name(path)
+    try:
+        yield scratch
+        for written in [*scratch.iterdir(), scratch] if scratch.is_dir() else [scratch]:
+            _sync(written)
+        scratch.replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        raise KgdistError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        remove(scratch)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    if path.is_char_device() or path.is_fifo():  # /dev/stdout and pipes are written to, never replaced
+        with path.open("wb") as file:
+            yield file
+        return
+    with staged(path) as scratch, scratch.open("wb") as file:
+        yield file
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with whole_file(path) as file:
+        file.write(content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
+
+
+def json_lines(rows: Iterable[Any]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(list(rows))
+
+
+def write_result(path: Path, content: bytes, overwrite: bool) -> None:
+    """Write a finished result. One that is already there and differs is kept unless `overwrite` is set."""
+    if not overwrite and path.is_file() and path.stat().st_size and path.read_bytes() != content:
+        raise KgdistError(f"{path} already holds something else; choose another --out, or pass --overwrite")
+    write_bytes(path, content)
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 22):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def fingerprint(value: Any) -> str:
+    """A short name for any value that msgspec can encode."""
+    return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(value, order="deterministic"))
+
+
+def verify(path: Path, expected: str) -> None:
+    if not path.is_file():
+        raise KgdistError(f"{path} is missing")
+    if checksum(path) != expected:
+        raise KgdistError(f"{path} is damaged: its checksum is not the recorded one")
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    """Be the only writer of a folder. The system frees the lock when its holder dies."""
+    import filelock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock", timeout=-1 if wait else 0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise KgdistError(f"another job is writing to {folder}; wait for it, or choose another --out") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Versioned(msgspec.Struct, kw_only=True):
+    """The head of everything that users store. Subclasses give both fields their defaults."""
+
+    format: str
+    version: int
+
+
+def decode_versioned(content: bytes, kind: type[T], path: Path) -> T:
+    """Decode a `Versioned` document, refusing other formats and later versions by name."""
+    expected = {field.name: field.default for field in msgspec.structs.fields(kind)}  # type: ignore[arg-type]
+    try:
+        head = msgspec.json.decode(content, type=Versioned)
+        if head.format != expected["format"]:
+            raise KgdistError(f"{path} is a {head.format} file, where a {expected['format']} file is needed")
+        if head.version != expected["version"]:
+            raise KgdistError(
+                f"{path} has format version {head.version}, and this kgdist reads version {expected['version']}; "
+                "upgrade kgdist"
+            )
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise KgdistError(f"{path} is damaged or is not a {expected['format']} file: {error}") from None
+
+
+def read_versioned(path: Path, kind: type[T]) -> T:
+    if not path.is_file():
+        raise KgdistError(f"{path} is missing")
+    return decode_versioned(path.read_bytes(), kind, path)

@@ -1,0 +1,1 @@
+"""Entity linking, tf-idf retrieval and informativeness scores."""

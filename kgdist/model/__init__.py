@@ -1,0 +1,1 @@
+"""Dialog encoder, facts encoder and decoder, their tuned kernels, and the export."""

@@ -1,0 +1,19 @@
+"""Progress and notices. They go to standard error, so that standard output holds results only."""
+
+import contextlib
+import sys
+from typing import Any
+
+
+def notice(message: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # a dead launcher must not keep a rank from saving
+        sys.stderr.write(message + "\n")  # one write, so that lines of different ranks do not mix
+        sys.stderr.flush()
+
+
+def progress_bar(name: str, unit: str, total: int | None = None, shown: bool = True) -> Any:
+    """A tqdm bar that stays out of short jobs and writes to log files sparingly."""
+    from tqdm import tqdm
+
+    interval = 0.2 if sys.stderr.isatty() else 15.0
+    return tqdm(desc=name, unit=f" {unit}", total=total, disable=not shown, mininterval=interval, delay=1.0)

@@ -1,0 +1,104 @@
+"""The rows that users bring and get back."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+MAX_TURNS = 1_000
+MAX_FACTS_PER_ENTITY = 100_000
+
+Name = str | int  # spreadsheets and databases turn ids into numbers
+
+
+def _as_list(value: Name | list) -> list:
+    return value if isinstance(value, list) else [value]
+
+
+class Conversation(Struct, omit_defaults=True, gc=False):
+    """A context, oldest turn first, with what is known of its response and its facts."""
+
+    context: list[str]
+    response: str | None = None
+    id: Name | None = None
+    dialogue_id: str | None = None
+    author: str | None = None
+    references: list[str] | None = None
+    entities: list[str] | None = None  # None leaves them to the linker
+    facts: list[str] | None = None  # the row's own, or the retrieved ones once it is grounded
+
+    @property
+    def all_references(self) -> list[str]:
+        return [text for text in dict.fromkeys([self.response or "", *(self.references or [])]) if text.strip()]
+
+
+class RawConversation(Struct, gc=False):
+    """A conversation as a file may spell it."""
+
+    context: str | Annotated[list[str], Meta(max_length=MAX_TURNS)]
+    response: str | None = None
+    id: Name | None = None
+    dialogue_id: Name | None = None
+    author: Name | None = None
+    references: str | list[str] | None = None
+    entities: Name | list[Name] | None = None
+    facts: str | Annotated[list[str], Meta(max_length=MAX_FACTS_PER_ENTITY)] | None = None
+
+    def clean(self) -> Conversation:
+        return Conversation(
+            [turn for turn in _as_list(self.context) if turn and not turn.isspace()],
+            self.response,
+            self.id,
+            None if self.dialogue_id in (None, "") else str(self.dialogue_id),
+            None if self.author is None else str(self.author),
+            None if self.references is None else _as_list(self.references),
+            None if self.entities is None else [str(name) for name in _as_list(self.entities)],
+            None if self.facts is None else [fact for fact in _as_list(self.facts) if fact.strip()],
+        )
+
+
+class Fact(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Any snippet of text about an entity."""
+
+    entity: str
+    text: str
+    aliases: tuple[str, ...] = ()
+
+
+class RawFact(Struct, gc=False):
+    entity: int | Annotated[str, Meta(pattern=r"\S")]
+    text: str
+    aliases: Name | list[Name] | None = None
+
+    def clean(self) -> Fact:
+        aliases = () if self.aliases is None else tuple(map(str, _as_list(self.aliases)))
+        return Fact(str(self.entity).strip(), self.text.strip(), aliases)
+
+
+class Reply(Struct, kw_only=True, omit_defaults=True):
+    """A row of `replies.jsonl`."""
+
+    id: Name
+    context: list[str]
+    reply: str
+    facts: list[str]
+    references: list[str] = []
+    entities: list[str] = []
+
+
+class RawReply(Struct):
+    """A reply as another system's file may spell it."""
+
+    reply: str
+    id: Name = ""
+    context: str | list[str] = []
+    facts: str | list[str] | None = None
+    references: str | list[str] | None = None
+
+    def clean(self) -> Reply:
+        return Reply(
+            id=self.id,
+            context=_as_list(self.context),
+            reply=self.reply,
+            facts=_as_list(self.facts or []),
+            references=[text for text in _as_list(self.references or []) if text.strip()],
+        )

@@ -1,0 +1,63 @@
+"""What a word, a term, a number and a sentence are, in scripts with spaces and without."""
+
+import re
+import unicodedata
+
+import regex
+
+# Scripts written without spaces. Each character of these, with its marks, counts as a word.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
+UNSPACED_CHARACTER = rf"{_UNSPACED}\p{{M}}*"
+SPACED_LETTER = rf"[\w--{_UNSPACED}]"
+
+_UNSPACED_CHARACTER = regex.compile(UNSPACED_CHARACTER)
+_UNSPACED_RUN = regex.compile(rf"(?:{UNSPACED_CHARACTER})+")
+_NUMBER = re.compile(r"\d+(?:[-.,:]\d+)*")
+_TOKEN = regex.compile(
+    rf"(?V1){UNSPACED_CHARACTER}|\d+(?:[-.,:]\d+)+|[@#]?{SPACED_LETTER}+(?:['’]{SPACED_LETTER}+)*|\X"
+)
+_ASCII_TERM = re.compile(r"\w\w+")
+_TERM = regex.compile(rf"(?V1){SPACED_LETTER}{{2,}}")
+_SENTENCE_END = regex.compile(
+    r"(?<=[.!?]['\"”’)]?)(?<!\b(?:\p{Lu}|Mr|Mrs|Ms|Dr|St|Mt|Jr|No|vs|e\.g|i\.e)\.)\s+(?=\P{Ll})|(?<=[。！？])|\n"
+)
+
+
+def fold(text: str) -> str:
+    """One form for all letter cases and Unicode spellings of a text."""
+    return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
+
+
+def space_out(text: str) -> str:
+    """Put spaces around the characters of unspaced scripts, so that splitting at spaces finds words."""
+    return text if text.isascii() else _UNSPACED_CHARACTER.sub(r" \g<0> ", text)
+
+
+def count_words(text: str) -> int:
+    return len(space_out(text).split())
+
+
+def split_punctuation(word: str) -> list[str]:
+    """`pizza!` gives `pizza` and `!`. Contractions, handles and numbers stay whole."""
+    return _TOKEN.findall(word)
+
+
+def terms(text: str) -> list[str]:
+    """Search terms: words of two letters or more; in unspaced scripts, characters and pairs of them."""
+    if text.isascii():
+        return _ASCII_TERM.findall(text.lower())
+    text = fold(text)
+    found = _TERM.findall(text)
+    for run in _UNSPACED_RUN.findall(text):
+        characters = _UNSPACED_CHARACTER.findall(run)
+        found += [*characters, *map(str.__add__, characters, characters[1:])]
+    return found
+
+
+def numbers(text: str) -> list[str]:
+    """Digits joined by `-`, `.`, `,` or `:`."""
+    return _NUMBER.findall(text)
+
+
+def sentences(text: str) -> list[str]:
+    return [sentence for piece in _SENTENCE_END.split(text) if (sentence := piece.strip())]

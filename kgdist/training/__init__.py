@@ -1,0 +1,1 @@
+"""Engine set-up, task sampler, step loop, optimizer, checkpoints and monitoring."""

@@ -1,0 +1,113 @@
+"""A user's DeepSpeed JSON. Each key is turned into kgdist's own setting, passed on, or refused by name."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kgdist.errors import KgdistError
+
+_PASSED_ON = (
+    "comms_logger",
+    "communication_data_type",
+    "csv_monitor",
+    "dump_state",
+    "flops_profiler",
+    "memory_breakdown",
+    "prescale_gradients",
+    "scheduler",
+    "steps_per_print",
+    "tensorboard",
+    "wall_clock_breakdown",
+    "wandb",
+    "zero_allow_untested_optimizer",
+)
+_RENAMED = {
+    "train_batch_size": "train.batch_size",
+    "gradient_accumulation_steps": "train.accumulation",
+    "gradient_clipping": "train.clip_norm",
+}
+_ADAM = {"lr": "train.learning_rate", "betas": "train.betas", "eps": "train.epsilon", "weight_decay": "train.weight_decay"}
+_DTYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "half": "fp16"}
+
+
+@dataclass
+class DeepSpeedFile:
+    settings: dict[str, Any] = field(default_factory=dict)  # a layer of kgdist's config
+    passed_on: dict[str, Any] = field(default_factory=dict)
+    loss_scaling: dict[str, Any] = field(default_factory=dict)  # for torch's GradScaler
+
+
+def _without_auto(section: Any) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if value != "auto"}
+
+
+def _optimizer(section: dict[str, Any]) -> dict[str, Any]:
+    kind, parameters = str(section.get("type", "adam")).lower(), _without_auto(section.get("params", {}))
+    if kind not in ("adam", "adamw", "sgd"):
+        raise ValueError(f"optimizer.type {section['type']} cannot update tables by row; use Adam, AdamW or SGD")
+    if unknown := sorted(set(parameters) - {*_ADAM, "torch_adam"}):
+        raise ValueError(f"optimizer.params.{unknown[0]} is not supported; use {', '.join(_ADAM)}")
+    settings = {_ADAM[key]: value for key, value in parameters.items() if key in _ADAM}
+    return settings | ({"train.optimizer": "sgd"} if kind == "sgd" else {})
+
+
+def _loss_scaling(section: dict[str, Any]) -> dict[str, Any]:
+    if section.get("loss_scale"):
+        raise ValueError("fp16.loss_scale must be 0: the scale is dynamic, starting from fp16.initial_scale_power")
+    return {"scale": 2.0 ** section.get("initial_scale_power", 16), "growth_interval": section.get("loss_scale_window", 1000)}
+
+
+def _translate(document: dict[str, Any], ranks: int) -> DeepSpeedFile:
+    result, precisions = DeepSpeedFile(), {}
+    for key, value in document.items():
+        if key in _PASSED_ON:
+            result.passed_on[key] = value
+        elif key in _RENAMED:
+            result.settings[_RENAMED[key]] = value
+        elif key == "optimizer":
+            result.settings |= _optimizer(value)
+        elif key in ("bf16", "bfloat16", "fp16", "torch_autocast"):
+            section = _without_auto(value)
+            dtype = str(section.get("dtype", "bf16")).removeprefix("torch.") if key == "torch_autocast" else key
+            if dtype not in _DTYPES:
+                raise ValueError(f"torch_autocast.dtype {dtype} is not bfloat16 or float16")
+            if section.get("enabled"):
+                precisions[_DTYPES[dtype]] = key
+                result.loss_scaling = _loss_scaling(section) if key == "fp16" else {}
+        elif key == "zero_optimization":
+            if (stage := _without_auto(value).get("stage", 0)) != 0:
+                raise ValueError(
+                    f"zero_optimization.stage is {stage}, but kgdist runs at ZeRO stage 0: higher stages need dense "
+                    "table gradients, move idle parameters, and cannot resume on another number of ranks"
+                )
+            if offloads := [name for name, how in value.items() if "offload" in name and how and how != {"device": "none"}]:
+                raise ValueError(f"zero_optimization.{offloads[0]} needs a ZeRO stage above 0, which kgdist does not run")
+        elif key != "train_micro_batch_size_per_gpu":
+            raise ValueError(f"the key {key} is unknown or cannot work with kgdist; docs/training.md lists those that do")
+    if len(precisions) > 1:
+        raise ValueError(f"{' and '.join(precisions.values())} are both enabled")
+    result.settings |= {"train.precision": precision for precision in precisions}
+
+    if micro := document.get("train_micro_batch_size_per_gpu"):
+        total = document.get("train_batch_size")
+        accumulation = document.get("gradient_accumulation_steps") or max(1, (total or 0) // (micro * ranks))
+        if total not in (None, micro * accumulation * ranks):
+            raise ValueError(
+                f"train_batch_size ({total}) is not train_micro_batch_size_per_gpu ({micro}) "
+                f"x gradient_accumulation_steps ({accumulation}) x ranks ({ranks})"
+            )
+        result.settings |= {"train.batch_size": micro * accumulation * ranks, "train.accumulation": accumulation}
+    return result
+
+
+def read_deepspeed_file(path: str, ranks: int) -> DeepSpeedFile:
+    if not path:
+        return DeepSpeedFile()
+    try:
+        return _translate(_without_auto(msgspec.json.decode(Path(path).read_text("utf-8-sig"), type=dict)), ranks)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise KgdistError(f"{path}: {error}") from None
+    except (TypeError, AttributeError) as error:
+        raise KgdistError(f"{path}: a value has the wrong type ({error})") from None

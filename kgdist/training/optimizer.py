@@ -1,0 +1,82 @@
+"""Clipping and Adam for a model whose tables have gradients by row."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from kgdist.config import TrainConfig
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient.values() if gradient.is_sparse else gradient
+
+
+class RowOptimizer(torch.optim.Optimizer):
+    """Lazy Adam moves, and ages the moments of, only those rows of a table that have a gradient.
+
+    A parameter without a gradient is left alone. Clipping happens here because DeepSpeed's own
+    leaves sparse gradients unscaled.
+    """
+
+    def __init__(self, model: nn.Module, config: TrainConfig) -> None:
+        super().__init__(model.parameters(), {"lr": config.learning_rate, "betas": config.betas})
+        self._config = config
+        self._named = dict(model.named_parameters())
+        self.gradient_norm = math.nan  # before clipping; not finite if the step was skipped
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        config, rate = self._config, self.param_groups[0]["lr"]
+        gradients = {
+            parameter: parameter.grad.coalesce() if parameter.grad.is_sparse else parameter.grad
+            for parameter in self._named.values()
+            if parameter.grad is not None
+        }
+        values = [_values(gradient) for gradient in gradients.values()]
+        self.gradient_norm = math.sqrt(torch.stack([part.flatten() @ part.flatten() for part in values]).sum())
+        if not math.isfinite(self.gradient_norm):
+            return
+        if 0 < config.clip_norm < self.gradient_norm:
+            torch._foreach_mul_(values, config.clip_norm / (self.gradient_norm + 1e-6))
+        if config.optimizer == "sgd":
+            for parameter, gradient in gradients.items():
+                parameter.mul_(1 - rate * config.weight_decay).add_(gradient, alpha=-rate)
+        else:
+            self._adam(gradients, rate)
+
+    def _adam(self, gradients: Mapping[nn.Parameter, Tensor], rate: float) -> None:
+        work, gathered = [], []
+        for parameter, gradient in gradients.items():
+            state = self.state[parameter]
+            if not state:
+                state.update(step=parameter.new_zeros(()), mean=torch.zeros_like(parameter), square=torch.zeros_like(parameter))
+            tensors = [parameter, state["mean"], state["square"]]
+            if gradient.is_sparse and self._config.optimizer == "lazy_adam":
+                # Rows of zeros do not count, or the result would depend on how the table was reduced.
+                touched = gradient.values().abs().amax(1).nonzero()[:, 0]
+                rows, gradient = gradient.indices()[0][touched], gradient.values().index_select(0, touched)
+                wholes, tensors = tensors, [tensor.index_select(0, rows) for tensor in tensors]
+                gathered += [(whole, rows, part) for whole, part in zip(wholes, tensors)]
+            work.append((tensors[0], gradient.to_dense(), *tensors[1:], state["step"]))
+        parameters, dense, means, squares, steps = map(list, zip(*work))
+        beta1, beta2 = self.param_groups[0]["betas"]
+        adam(
+            parameters, dense, means, squares, [], steps,
+            fused=True, amsgrad=False, maximize=False, lr=rate, beta1=beta1, beta2=beta2, eps=self._config.epsilon,
+            weight_decay=self._config.weight_decay, decoupled_weight_decay=True,
+        )  # fmt: skip
+        for whole, rows, part in gathered:
+            whole.index_copy_(0, rows, part)
+
+    def tensors(self) -> dict[str, Tensor]:
+        state: Any = self.state
+        return {f"{name}/{key}": value for name, parameter in self._named.items() for key, value in state[parameter].items()}
+
+    def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        for full_name, value in tensors.items():
+            name, key = full_name.split("/")
+            self.state[self._named[name]][key] = value.to(self._named[name].device, copy=True)

@@ -1,0 +1,77 @@
+"""What step t trains on, and at which rate. All of it follows from the seed, the data and t."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kgdist.config import Config, Mix, TrainConfig, Variant
+from kgdist.data.dataset import Dataset
+from kgdist.errors import KgdistError
+
+_DRAWS_AT_ONCE = 4096
+
+
+def choose_variant(config: Config, dataset: Dataset) -> tuple[str, Variant]:
+    """The variant asked for, or else the nearest to MTASK-R that the data allows; without its absent optional parts."""
+    streams = dataset.manifest.streams
+
+    def missing(variant: Variant) -> list[str]:
+        absent = [mix.stream for mix in variant.mix if mix.stream not in streams]
+        needed = [mix.stream for mix in variant.mix if mix.stream in absent and not mix.optional]
+        return absent if len(absent) == len(variant.mix) else needed
+
+    possible = [name for name, variant in config.variants.items() if not missing(variant)]
+    defaults = (name for name in ("mtask-r", "facts", "mtask", "seq2seq-s", "seq2seq") if name in possible)
+    name = config.variant or next(defaults, "mtask-r")
+    name = name if name in config.variants else name.lower()
+    if name not in config.variants:
+        raise KgdistError(f"unknown variant {name}; choose from {', '.join(config.variants)}")
+    variant = config.variants[name]
+    if absent := missing(variant):
+        flag = "--general" if absent[0].startswith("general") else "--train and --facts"
+        raise KgdistError(
+            f"the variant {name} needs the stream {absent[0]}, which {dataset.folder} lacks; "
+            f"prepare the data with {flag}, or choose from {', '.join(possible)}"
+        )
+    mix = tuple(entry for entry in variant.mix if entry.stream in streams)
+    return name, Variant(mix, variant.stop_on if variant.stop_on in streams else mix[-1].stream)
+
+
+def draw_tasks(mix: Sequence[Mix], seed: int, done: int = 0) -> Iterator[tuple[int, int]]:
+    """For each step after `done`: its entry of the mix, and how many earlier steps had that entry.
+
+    Entry i is drawn with probability alpha_i / sum(alpha).
+    """
+    random, alphas = np.random.default_rng(seed), np.array([entry.ratio for entry in mix])
+    counts = np.zeros(len(mix), np.int64)
+    while True:
+        draws = random.choice(len(mix), _DRAWS_AT_ONCE, p=alphas / alphas.sum())
+        counts += np.bincount(draws[:done], minlength=len(mix))
+        for entry in draws[done:].tolist():
+            yield entry, int(counts[entry])
+            counts[entry] += 1
+        done = max(0, done - _DRAWS_AT_ONCE)
+
+
+def learning_rate(config: TrainConfig, step: int) -> float:
+    """Steps count from 1. The rate never depends on `train.steps`, so that a run can be made longer."""
+    rate = config.learning_rate * min(1.0, step / max(config.warmup_steps, 1))
+    if config.decay_steps:
+        rate *= 0.02 + 0.98 * max(0.0, 1 - step / config.decay_steps)
+    return rate
+
+
+def sample_vocabulary(needed: np.ndarray, size: int, samples: int, seed: int, step: int) -> tuple[np.ndarray, np.ndarray]:
+    """Ids for a sampled softmax, and the log of how many words each stands for.
+
+    The step's own words are all there. Of the others, word i is drawn with a chance proportional to 1 / i,
+    as ids are roughly in order of frequency, and is weighted by the inverse, so the normaliser stays unbiased.
+    """
+    certain = samples / (1 + math.log(max(size / samples, 1)))
+    for _ in range(8):  # solve certain * (1 + log(size / certain)) = samples
+        certain = samples / (1 + math.log(max(size / certain, 1)))
+    chance = np.minimum(1.0, certain / np.arange(1, size + 1))
+    chance[needed] = 1.0
+    ids = np.flatnonzero(np.random.default_rng([seed, step, 1]).random(size) < chance)
+    return ids, -np.log(chance[ids]).astype(np.float32)
