@@ -117,6 +117,7 @@ class TrainConfig(Section, frozen=True):
     weight_decay: Amount = 0.0
     warmup_steps: Count = 0
     decay_steps: Count = 0
+    unigram_start: bool = True
     clip_norm: Amount = 5.0
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     softmax_samples: Count = 0
@@ -138,6 +139,7 @@ class DecodeConfig(Section, frozen=True):
     min_length: Count = 1
     max_length: Annotated[int, Meta(ge=1, le=1000)] = 30
     max_tokens: Annotated[int, Meta(ge=0, le=10_000)] = 0
+    length_bonus: Annotated[float, Meta(ge=-1e6, le=1e6)] = 0.0
     block_ngrams: Count = 0
     top_k: Positive = 10
     top_p: Annotated[float, Meta(gt=0, le=1)] = 0.9
@@ -152,7 +154,7 @@ class DecodeConfig(Section, frozen=True):
 
 
 class EvaluateConfig(Section, frozen=True):
-    tokenizer: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+    tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = "auto"
     resamples: Annotated[int, Meta(ge=0, le=100_000)] = 1_000
     restarts: Count = 20
     pairs: Positive = 500
@@ -160,7 +162,7 @@ class EvaluateConfig(Section, frozen=True):
 
 class ExperimentConfig(Section, frozen=True):
     systems: tuple[str, ...] = ("seq2seq", "seq2seq-s", "mtask", "mtask-r", "mtask-f", "mtask-rf", "copy")
-    overrides: dict[str, dict[str, Any]] = {}
+    recipes: dict[str, str] = {}
 
 
 class Mix(Section, frozen=True):
@@ -198,8 +200,8 @@ class Config(Section, frozen=True):
     control: Literal["none", "no-facts", "wrong-facts"] = "none"
     stream: str = ""
     examples: Count = 3
-    stage: Literal["all", "train", "generate", "rerank"] = "all"
-    format: Literal["jsonl", "dstc7"] = "jsonl"
+    history: Positive = 4
+    stage: Literal["all", "train", "generate", "report"] = "all"
     json: bool = False
     overwrite: bool = False
     paths: Paths = Paths()
@@ -232,7 +234,9 @@ def as_tree(value: Any) -> dict[str, Any]:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     before, after = dict(flatten(old)), dict(flatten(new))
-    return [f"{key} ({before.get(key)} -> {after.get(key)})" for key in before | after if before.get(key) != after.get(key)]
+    return [
+        f"{key} ({before.get(key)} -> {after.get(key)})" for key in before | after if before.get(key) != after.get(key)
+    ]
 
 
 @functools.cache

@@ -49,6 +49,18 @@ def sweep(folder: Path) -> None:
 
 
 @contextmanager
+def scratch_folder(near: Path) -> Iterator[Path]:
+    """A temporary folder on the file system of `near`, which need not exist yet."""
+    home = next(place for place in (near.resolve(), *near.resolve().parents) if place.is_dir())
+    scratch = _scratch_name(home / "kgdist")
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        remove(scratch)
+
+
+@contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield a scratch name for a file or a flat folder; it becomes `path` once it is whole and on disk."""
     path = path.resolve()
@@ -81,8 +93,12 @@ def write_bytes(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def json_document(value: Any) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
+    write_bytes(path, json_document(value))
 
 
 def json_lines(rows: Iterable[Any]) -> bytes:
@@ -117,12 +133,12 @@ def verify(path: Path, expected: str) -> None:
 
 
 @contextmanager
-def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+def locked(folder: Path, wait: bool = False, name: str = ".lock") -> Iterator[None]:
     """Be the only writer of a folder. The system frees the lock when its holder dies."""
     import filelock
 
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock", timeout=-1 if wait else 0)
+    lock = filelock.FileLock(folder / name, timeout=-1 if wait else 0)
     try:
         lock.acquire()
     except filelock.Timeout:

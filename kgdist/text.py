@@ -33,6 +33,10 @@ def space_out(text: str) -> str:
     return text if text.isascii() else _UNSPACED_CHARACTER.sub(r" \g<0> ", text)
 
 
+def mostly_unspaced(text: str) -> bool:
+    return not text.isascii() and count_words(text) > 2 * len(text.split())
+
+
 def count_words(text: str) -> int:
     return len(space_out(text).split())
 

@@ -1,5 +1,6 @@
 """The process group of a training job, and the few collectives that kgdist itself calls."""
 
+import atexit
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -72,7 +73,9 @@ def join(timeout_seconds: float) -> Group:
         loopback |= place.loopback
         descriptor = place.listener.detach() if place.listener else None
         patience = max(timeout, timedelta(seconds=60))  # ranks finish their imports at different times
-        store = dist.TCPStore(place.address, place.port, me.size, descriptor is not None, patience, master_listen_fd=descriptor)
+        store = dist.TCPStore(
+            place.address, place.port, me.size, descriptor is not None, patience, master_listen_fd=descriptor
+        )
         store = dist.PrefixStore(f"kgdist/{identity.attempt()}", store)
         store.set(f"here/{me.rank}", "")
         store.wait([f"here/{rank}" for rank in range(me.size)])
@@ -82,6 +85,7 @@ def join(timeout_seconds: float) -> Group:
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=me.rank, world_size=me.size, timeout=timeout)
     control = dist.new_group(backend="gloo", timeout=timeout) if backend == "nccl" else None
+    atexit.register(dist.destroy_process_group)
     _group = Group(me, device, control)
     return _group
 

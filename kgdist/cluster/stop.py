@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import psutil
 
+from kgdist.errors import Stopped
 from kgdist.progress import notice
 
 SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
@@ -25,6 +26,12 @@ _requested = 0
 def requested() -> int:
     """The number of the first stop signal received, or 0."""
     return _requested
+
+
+def check(saved: str) -> None:
+    """Stop here if asked to. For work that needs no agreement between ranks."""
+    if _requested:
+        raise Stopped(_requested, saved)
 
 
 def _request(signum: int, _frame: object = None) -> None:

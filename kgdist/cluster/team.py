@@ -12,7 +12,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from kgdist.cluster.identity import identify, mpi_world
+from kgdist.cluster.identity import Identity, identify, mpi_world
 from kgdist.errors import KgdistError
 from kgdist.progress import progress_bar
 
@@ -31,8 +31,9 @@ def _follow_parent(parent: int) -> None:
 
 
 class Team:
-    def __init__(self, workers: int = 0) -> None:
-        self.me = identify()
+    def __init__(self, workers: int = 0, alone: bool = False) -> None:
+        """`alone` ignores the launcher, for a process that works by itself within a larger job."""
+        self.me = Identity() if alone else identify()
         self.workers = workers or self.me.cores
         self.leader = self.me.rank == 0
         if self.me.size > 1 and self.me.launcher not in ("mpi", "slurm"):

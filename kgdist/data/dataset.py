@@ -90,5 +90,7 @@ class Dataset:
     def rows(self, corpus: Corpus, split: Split) -> list[Conversation]:
         """Held-out rows as text, with their retrieved facts."""
         if not self.has(corpus, split):
-            raise KgdistError(f"{self.folder} has no {corpus} {split} rows; prepare it with --{split} or more dialogues")
+            raise KgdistError(
+                f"{self.folder} has no {corpus} {split} rows; prepare it with --{split} or more dialogues"
+            )
         return msgspec.json.Decoder(Conversation).decode_lines(self._checked(f"{corpus}/{split}.jsonl").read_bytes())

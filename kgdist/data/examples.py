@@ -94,7 +94,9 @@ class Examples:
 
     def take(self, indices: np.ndarray) -> "Examples":
         facts = self.fact_numbers.take(indices)
-        return Examples(self.source.take(indices), self.target.take(indices), self.facts.take(facts.values), facts.lengths)
+        return Examples(
+            self.source.take(indices), self.target.take(indices), self.facts.take(facts.values), facts.lengths
+        )
 
     def without_facts(self) -> "Examples":
         return replace(self, facts=self.facts.take(np.empty(0, int)), fact_counts=np.zeros(len(self), np.int32))
@@ -132,7 +134,9 @@ class Examples:
 
     @staticmethod
     def from_arrays(arrays: Mapping[str, np.ndarray]) -> "Examples":
-        source, target, facts = (Ragged(arrays[name], arrays[f"{name}_lengths"]) for name in ("source", "target", "facts"))
+        source, target, facts = (
+            Ragged(arrays[name], arrays[f"{name}_lengths"]) for name in ("source", "target", "facts")
+        )
         return Examples(source, target, facts, arrays["fact_counts"])
 
 

@@ -137,7 +137,9 @@ class Planner:
     def _held_out(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
         """The sorted values of the rows chosen so far."""
         plan = self._plan.fates.items()
-        return np.unique(np.concatenate([values[name][(fates == Fate.DEV) | (fates == Fate.TEST)] for name, fates in plan]))
+        return np.unique(
+            np.concatenate([values[name][(fates == Fate.DEV) | (fates == Fate.TEST)] for name, fates in plan])
+        )
 
     def _close_dialogues(self) -> None:
         held = self._held_out(self._dialogues)
@@ -151,5 +153,7 @@ class Planner:
         exchanges = exchanges[~among(exchanges, self._stock)]
         wholes = np.unique(np.concatenate([exchanges[:0], *(keys.wholes() for keys in given)]))
         for name, fates in self._plan.fates.items():
-            leaks = np.concatenate([keys.hold_any(exchanges) | among(keys.wholes(), wholes) for keys in self._keys[name]()])
+            leaks = np.concatenate(
+                [keys.hold_any(exchanges) | among(keys.wholes(), wholes) for keys in self._keys[name]()]
+            )
             fates[leaks & (fates == Fate.TRAIN)] = Fate.LEAK

@@ -33,7 +33,9 @@ SHEET = "selection-sheet.csv"
 
 def _recipe(config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """Everything that the result depends on."""
-    recipe = {name: as_tree(config)[name] for name in ("seed", "reader", "knowledge", "prepare", "holdout", "tokenizer")}
+    recipe = {
+        name: as_tree(config)[name] for name in ("seed", "reader", "knowledge", "prepare", "holdout", "tokenizer")
+    }
     del recipe["prepare"]["workers"]
     recipe["inputs"] = {"tokenizer": tokenizer and tokenizer.fingerprint}
     for name in (*CONVERSATIONS, "facts", "answers"):
@@ -52,7 +54,9 @@ def _already_done(out: Path, recipe: dict[str, Any], overwrite: bool) -> bool:
     manifest = Dataset(out).manifest
     if not overwrite:
         if changed := differences(manifest.recipe, recipe):
-            raise KgdistError(f"{out} was prepared differently: {'; '.join(changed)}. Choose another --out, or pass --overwrite")
+            raise KgdistError(
+                f"{out} was prepared differently: {'; '.join(changed)}. Choose another --out, or pass --overwrite"
+            )
         for name, stored in manifest.files.items():
             try:
                 files.verify(out / name, stored.checksum)
@@ -102,7 +106,9 @@ class _Preparation:
         files.remove(self.space.out / FACTS)
         with files.staged(self.space.out / FACTS) as folder:
             index.save(folder)
-        return InputReport(len(index) + sum(index.dropped.values()), len(index), index.dropped, {"entities": len(index.names)})
+        return InputReport(
+            len(index) + sum(index.dropped.values()), len(index), index.dropped, {"entities": len(index.names)}
+        )
 
     def _chunks(self) -> Iterator[tuple[str, readers.Chunk]]:
         for name in reversed(CONVERSATIONS):  # small inputs first, so that their errors come early
@@ -120,7 +126,11 @@ class _Preparation:
 
     def _plan(self, pieces: list[Piece]) -> tuple[list[int], list[int]]:
         space, config = self.space, self.config
-        inputs = {piece.input: [other for other in pieces if other.input == piece.input] for piece in pieces if not piece.first}
+        inputs = {
+            piece.input: [other for other in pieces if other.input == piece.input]
+            for piece in pieces
+            if not piece.first
+        }
         plan = Planner(
             {name: functools.partial(map, space.keys, own) for name, own in inputs.items()},
             {name: space.links(own) for name, own in inputs.items() if name != "general"},
@@ -138,7 +148,9 @@ class _Preparation:
             if piece.input in TRAINING_INPUTS:
                 rows[piece.input] += result.fates[Fate.TRAIN]
         for name in (name for name, count in rows.items() if not count):
-            raise KgdistError(f"every row of --{name} is held out or repeats a dev or test row; none is left to train on")
+            raise KgdistError(
+                f"every row of --{name} is held out or repeats a dev or test row; none is left to train on"
+            )
         return {name: math.ceil(count / self.config.prepare.shard_rows) for name, count in rows.items()}
 
     def _tokenizer(self, pieces: list[Piece], unseen: list[int]) -> tuple[TokenizerConfig, int]:
@@ -173,7 +185,9 @@ class _Preparation:
                 splits.setdefault(f"{CORPUS_OF.get(piece.input, given)}/{Fate(fate).name.lower()}", []).extend(rows)
         splits = {name: rows for name, rows in sorted(splits.items()) if rows}
         for name, rows in splits.items():
-            numbered = (replace(row, id=f"{Path(name).name}-{n}") if row.id in (None, "") else row for n, row in enumerate(rows))
+            numbered = (
+                replace(row, id=f"{Path(name).name}-{n}") if row.id in (None, "") else row for n, row in enumerate(rows)
+            )
             files.write_bytes(self.space.out / f"{name}.jsonl", files.json_lines(numbered))
         return {name: len(rows) for name, rows in splits.items()}
 
@@ -250,13 +264,15 @@ def _report(
     return InputReport(read, read - dropped.total(), dict(sorted(dropped.items())), dict(sorted(notes.items())))
 
 
-def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
+def prepare(config: Config, tokenizer: Tokenizer | None = None, alone: bool = False) -> Dataset:
     """Build `paths.out`, or continue a build that was killed. `tokenizer` is used in place of training one."""
-    paths, team = config.paths, Team(config.prepare.workers)
+    paths, team = config.paths, Team(config.prepare.workers, alone)
     if not paths.general and not paths.train:
         raise KgdistError("prepare needs conversations: pass --train, --general or both")
     if paths.answers and (config.holdout.method != "informative" or (paths.dev and paths.test)):
-        raise KgdistError("--answers chooses dev and test rows: it needs holdout.method=informative, and no --dev or --test")
+        raise KgdistError(
+            "--answers chooses dev and test rows: it needs holdout.method=informative, and no --dev or --test"
+        )
     out = Path(paths.out).resolve()
     folder = out.with_name(f".{out.name}.partial")
     recipe = team.on_leader(lambda: _recipe(config, tokenizer))

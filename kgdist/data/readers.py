@@ -57,7 +57,9 @@ class Chunk:
 
 def _chunks_of(path: Path, kind: Any, config: ReaderConfig) -> Iterator[Chunk]:
     if sources.extension(path) not in tables.EXTENSIONS:
-        yield from (Chunk(path, kind, line, piece) for line, piece in sources.pieces(path) if piece and not piece.isspace())
+        yield from (
+            Chunk(path, kind, line, piece) for line, piece in sources.pieces(path) if piece and not piece.isspace()
+        )
         return
     fields = msgspec.structs.fields(kind)
     required = [field.name for field in fields if field.required] + ["response"] * (kind is RawExchange)

@@ -37,7 +37,9 @@ class RowKeys:
         hashes = [xxh3_64_intdigest(turn.encode().lower().translate(None, b" \t\r\n")) for turn in turns]
         return RowKeys(
             Ragged(np.array(hashes, np.uint64), np.array([max(len(row.context), 1) + 1 for row in rows], np.int32)),
-            np.array([xxh3_64_intdigest(row.dialogue_id.encode()) if row.dialogue_id else 0 for row in rows], np.uint64),
+            np.array(
+                [xxh3_64_intdigest(row.dialogue_id.encode()) if row.dialogue_id else 0 for row in rows], np.uint64
+            ),
         )
 
     @property

@@ -31,7 +31,9 @@ def paper_sample(scores: np.ndarray, eligible: np.ndarray, config: HoldoutConfig
     return random.permutation(np.concatenate(pool))[: config.sample]
 
 
-def most_informative(sample: np.ndarray, scores: np.ndarray, votes: Mapping[int, float] | None, rows: int) -> np.ndarray:
+def most_informative(
+    sample: np.ndarray, scores: np.ndarray, votes: Mapping[int, float] | None, rows: int
+) -> np.ndarray:
     """The top of the sample: by the share of judges who said yes, if any were asked, then by both scores' ranks."""
     rank = sum(np.argsort(order) for order in _best_first(scores[sample]))
     if votes is None:
@@ -52,7 +54,10 @@ def sheet_id(number: int, row: Conversation) -> str:
 
 def selection_sheet(rows: Iterable[tuple[int, Conversation]]) -> bytes:
     """Judges fill in whether each response holds information that one could act on."""
-    cells = [(sheet_id(n, row), ", ".join(row.entities or ()), "\n".join(row.context), row.response or "", "") for n, row in rows]
+    cells = [
+        (sheet_id(n, row), ", ".join(row.entities or ()), "\n".join(row.context), row.response or "", "")
+        for n, row in rows
+    ]
     return sheet_bytes(("id", "entities", "context", "response", "actionable"), cells)
 
 

@@ -26,7 +26,9 @@ def write_shard(path: Path, number: int, blocks: Iterable[Examples]) -> np.ndarr
             buffer = io.BytesIO()
             np.savez(buffer, **block.arrays())  # type: ignore[arg-type]
             content = buffer.getvalue()
-            index.append((number, tar.tarstream.offset, len(block), len(block.facts), xxhash.xxh3_64_intdigest(content)))
+            index.append(
+                (number, tar.tarstream.offset, len(block), len(block.facts), xxhash.xxh3_64_intdigest(content))
+            )
             tar.write({"__key__": f"{number:05d}-{count:06d}", "npz": content})
     return np.array(index, BLOCK)
 

@@ -233,7 +233,10 @@ def encode(space: Workspace, tokenizer_config: TokenizerConfig, job: tuple[Piece
         cuts: Counter[str] = Counter()
         examples = encode_rows(rows, _tokenizer_of(space, tokenizer_config), cuts)
         notes = {f"truncated {name}": count for name, count in cuts.items()}
-        notes |= {"target tokens": len(examples.target.values), "unknown target tokens": int((examples.target.values == UNK).sum())}
+        notes |= {
+            "target tokens": len(examples.target.values),
+            "unknown target tokens": int((examples.target.values == UNK).sum()),
+        }
         keys = _row_keys(space, piece, kept, 2)
         shard = keys % np.uint64(shards)
         order = np.argsort(shard, kind="stable")
@@ -266,7 +269,9 @@ def gather(space: Workspace, job: tuple[Corpus, int, list[tuple[int, int, int]]]
         order = np.argsort(np.concatenate([part["keys"] for part in parts]))
         examples = Examples.join(list(map(Examples.from_arrays, parts)))
         del parts
-        blocks = (examples.take(order[start : start + BLOCK_EXAMPLES]) for start in range(0, len(order), BLOCK_EXAMPLES))
+        blocks = (
+            examples.take(order[start : start + BLOCK_EXAMPLES]) for start in range(0, len(order), BLOCK_EXAMPLES)
+        )
         return write_shard(space.out / shard_name(corpus, number), number, blocks).tobytes()
 
     return space.once(f"gather-{corpus}-{number}", bytes, work)

@@ -105,7 +105,9 @@ def _delimited(layout: _Layout, quotes: bool) -> Rows:
     first = ""
     for skipped, line in itertools.islice(lines, _HEADER_WITHIN):  # noqa: B007 (titles may stand above the header)
         first = first or line.strip()
-        headers = {separator: next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for separator in _SEPARATORS}
+        headers = {
+            separator: next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for separator in _SEPARATORS
+        }
         if fitting := [separator for separator in _SEPARATORS if layout.fits(headers[separator])]:
             break
     else:

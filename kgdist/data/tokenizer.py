@@ -151,5 +151,7 @@ def train_tokenizer(words: Counter[str], config: TokenizerConfig) -> Tokenizer:
     )
     tokenizer = Tokenizer(model.getvalue(), config)
     if len(tokenizer) < config.vocab_size:
-        notice(f"the corpus supports a vocabulary of {len(tokenizer):,}, not {config.vocab_size:,}; using the smaller one")
+        notice(
+            f"the corpus supports a vocabulary of {len(tokenizer):,}, not {config.vocab_size:,}; using the smaller one"
+        )
     return tokenizer

@@ -31,7 +31,10 @@ class Lexicon:
             return torch.nn.functional.pad(torch.as_tensor(flags, device=model.device), (0, self.size - len(tokenizer)))
 
         self.starts_word, self.is_bare_space = padded(tokenizer.starts_word), padded(tokenizer.is_bare_space)
-        self.bare_spaces, self.unsayable = self.is_bare_space.nonzero()[:, 0], padded(tokenizer.unsayable).nonzero()[:, 0]
+        self.bare_spaces, self.unsayable = (
+            self.is_bare_space.nonzero()[:, 0],
+            padded(tokenizer.unsayable).nonzero()[:, 0],
+        )
         self.ends_word = self.starts_word.clone()
         self.ends_word[EOS] = True
         weight, bias = model.output_layer

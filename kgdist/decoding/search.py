@@ -55,7 +55,10 @@ def best_in_blocks(log_probs: Tensor, scores: Tensor, k: int) -> tuple[Tensor, T
     blocks, per_row = log_probs.view(sources, -1, BLOCK), size // BLOCK
     maxima = blocks.amax(2) + scores.repeat_interleave(per_row, 1)
     chosen = maxima.topk(min(k, maxima.shape[1]), sorted=False).indices
-    entries = blocks[torch.arange(sources, device=scores.device)[:, None], chosen] + scores.gather(1, chosen // per_row)[..., None]
+    entries = (
+        blocks[torch.arange(sources, device=scores.device)[:, None], chosen]
+        + scores.gather(1, chosen // per_row)[..., None]
+    )
     values, places = entries.flatten(1).topk(min(k, entries[0].numel()))
     flat = chosen.gather(1, places // BLOCK) * BLOCK + places % BLOCK
     return values, flat // size, flat % size
@@ -69,18 +72,19 @@ class Searcher:
         self._batch_size = config.batch_size or max(1, min(64, _HYPOTHESES_AT_ONCE[model.device.type] // self.width))
 
     @torch.inference_mode()
-    def search(self, rows: Sequence[Conversation], n_best: int | None = None) -> list[list[Finished]]:
+    def search(self, rows: Sequence[Conversation], n_best: int | None = None) -> Iterator[list[Finished]]:
         """For each grounded row, up to `n_best` different replies, best first. Fewer end a beam search sooner."""
         method = self._beam if self._config.method in ("beam", "greedy") else self._sample
-        results = []
         for start in range(0, len(rows), self._batch_size):
             chunk = [Conversation(row.context, facts=row.facts) for row in rows[start : start + self._batch_size]]
             lists = [_NBest(n_best or self.width) for _ in chunk]
             method(encode_rows(chunk, self._tokenizer), lists)
-            results += [found.best() for found in lists]
-        if not all(results):
-            raise KgdistError("no reply meets the decode settings; lower decode.min_length or raise decode.block_ngrams")
-        return results
+            for found in lists:
+                if not (best := found.best()):
+                    raise KgdistError(
+                        "no reply meets the settings; lower decode.min_length or raise decode.block_ngrams"
+                    )
+                yield best
 
     def _collect(self, frontier: Frontier, ending: Tensor, scores: Tensor, lists: list[_NBest]) -> list[int]:
         """File the hypotheses marked in `ending` [B, K]; return their sources."""
@@ -100,7 +104,9 @@ class Searcher:
             scores, origins, tokens = best_in_blocks(log_probs, scores, self.width)
             # A hypothesis ends if its EOS would have had a place in the beam.
             cut = scores[:, -1:] if scores.shape[1] == self.width else -math.inf
-            for source in set(self._collect(frontier, (ended >= cut) & (ended > floors[frontier.sources]), ended, lists)):
+            for source in set(
+                self._collect(frontier, (ended >= cut) & (ended > floors[frontier.sources]), ended, lists)
+            ):
                 floors[source] = lists[source].floor()
             # Scores only fall, so whatever is already below its list's floor can be dropped without loss.
             alive = (scores > floors[frontier.sources]).sum(1)
@@ -131,7 +137,12 @@ class Searcher:
             total = weights.cumsum(2)
             choice = (total < draw[frontier.sources] * total[..., -1:]).sum(2, keepdim=True)
             tokens, scores = ids.gather(2, choice)[..., 0], scores + best.gather(2, choice)[..., 0]
-            self._collect(frontier, ((tokens == EOS) & scores.isfinite())[:, : log_probs.shape[1]], scores[:, : log_probs.shape[1]], lists)
+            self._collect(
+                frontier,
+                ((tokens == EOS) & scores.isfinite())[:, : log_probs.shape[1]],
+                scores[:, : log_probs.shape[1]],
+                lists,
+            )
             scores = scores.masked_fill(tokens == EOS, -math.inf)
             kept = scores.isfinite().any(1).nonzero()[:, 0]
             if not len(kept):

@@ -10,14 +10,18 @@ from msgspec.structs import replace
 from kgdist.data.examples import encode_rows
 from kgdist.data.tokenizer import UNK
 from kgdist.errors import KgdistError
+from kgdist.evaluation.bootstrap import interval, resampled_sums
 from kgdist.model.export import Export
 from kgdist.model.scoring import score_examples
 from kgdist.records import Conversation
 from kgdist.text import count_words
 
+_RESAMPLES = 1_000
+
 
 class Perplexity(msgspec.Struct):
     perplexity: float  # per token, EOS included
+    interval: tuple[float, float]  # 95%, by resampling rows
     word_perplexity: float  # per word, EOS included; comparable across tokenizers if no token is unknown
     unknown_rate: float  # per cent of tokens
     loss: float
@@ -63,7 +67,20 @@ def perplexity(export: Export, rows: Sequence[Conversation], control: str = "non
     if reverse:
         examples = examples.for_task("reverse", np.arange(len(rows)), export.card.model.reverse_target)
     targets = [" ".join(row.context[None if whole else -1 :]) if reverse else row.response or "" for row in rows]
-    total = -float(score_examples(export.model, examples).sum())
+    losses = -score_examples(export.model, examples)
+    sums = resampled_sums(np.column_stack([losses, examples.target.lengths + 1]), _RESAMPLES, seed)
+    low, high = map(exp_or_inf, interval(sums[:, 0] / sums[:, 1]))
+    total = float(losses.sum())
     tokens, words = len(examples.target.values) + len(rows), sum(map(count_words, targets)) + len(rows)
     unknown = 100 * int((examples.target.values == UNK).sum()) / tokens
-    return Perplexity(exp_or_inf(total / tokens), exp_or_inf(total / words), unknown, total / tokens, len(rows), tokens, words, control)
+    return Perplexity(
+        exp_or_inf(total / tokens),
+        (low, high),
+        exp_or_inf(total / words),
+        unknown,
+        total / tokens,
+        len(rows),
+        tokens,
+        words,
+        control,
+    )

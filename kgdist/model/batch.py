@@ -98,7 +98,16 @@ class Copyable:
         padded = np.full((len(examples), inputs.lengths.max()), PAD)
         cells = spans(np.arange(len(examples)) * padded.shape[1], inputs.lengths)
         padded.flat[cells] = inputs.values
-        arrays = (fact_of_token, tokens, 2 * place + shared, grid, np.where(real, tokens[grid], PAD), rank[grid], padded, cells)
+        arrays = (
+            fact_of_token,
+            tokens,
+            2 * place + shared,
+            grid,
+            np.where(real, tokens[grid], PAD),
+            rank[grid],
+            padded,
+            cells,
+        )
         return Copyable(Packed.of(facts) if len(facts) else None, *map(_tensor, arrays))
 
 

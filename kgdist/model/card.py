@@ -22,6 +22,7 @@ class ModelCard(Versioned, kw_only=True):
     tokenizer: TokenizerConfig
     knowledge: KnowledgeConfig
     tokenizer_checksum: str
+    length_bonus: float = 0.0  # the recipe's `decode.length_bonus`, which decoding then defaults to
     data: str  # the fingerprint of what it was trained on
 
 

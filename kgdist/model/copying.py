@@ -14,6 +14,7 @@ from torch.nn.functional import embedding, pad
 from kgdist.config import ModelConfig
 from kgdist.data.tokenizer import PAD
 from kgdist.model.batch import ROLES, Copyable
+from kgdist.model.dropout import Dropout
 from kgdist.model.recurrent import GRUStack
 
 _LONGEST_RUN = 3
@@ -68,7 +69,9 @@ class _Hop(nn.Module):
     def __init__(self, size: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.scorer = _Scorer(size, heads)
-        self.mix = nn.Sequential(nn.Linear((heads + 1) * size, 2 * size), nn.GELU(), nn.Linear(2 * size, size), nn.Dropout(dropout))
+        self.mix = nn.Sequential(
+            nn.Linear((heads + 1) * size, 2 * size), nn.GELU(), nn.Linear(2 * size, size), Dropout(dropout)
+        )
         self.norm = nn.LayerNorm(size)
 
     def forward(self, x: Tensor, memory: TokenMemory, cues: Tensor) -> Tensor:
@@ -101,7 +104,7 @@ class Copier(nn.Module):
         self.hops = nn.ModuleList(_Hop(size, config.heads, config.dropout) for _ in range(config.hops))
         self.pointer = _Scorer(size, 1)
         self.sentinel = nn.Linear(size, 1)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def remember(self, table: Tensor, context: Tensor, facts: Tensor | None, copyable: Copyable) -> TokenMemory:
         states = self.from_context(context) if facts is None else torch.cat([self.from_context(context), facts])

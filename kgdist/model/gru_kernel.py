@@ -59,7 +59,9 @@ class _Recurrence(torch.autograd.Function):
         d_states, d_initial = upstream.clone(memory_format=torch.contiguous_format), torch.zeros_like(initial)
         steps = d_states.split(sizes)
         by_step = (part.split(sizes) for part in (d_states[:, None], z, d_gates, d_gates.view(-1, 3, width)))
-        for size, d_before, d_state, d_spread, kept, d_all, d_each in reversed(list(zip(sizes, (d_initial, *steps), steps, *by_step))):
+        for size, d_before, d_state, d_spread, kept, d_all, d_each in reversed(
+            list(zip(sizes, (d_initial, *steps), steps, *by_step))
+        ):
             d_each.mul_(d_spread)
             _head(d_before, size).addcmul_(d_state, kept).addmm_(d_all, weight)
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
@@ -11,6 +12,7 @@ from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples
 from kgdist.model import copying
 from kgdist.model.batch import Batch, Candidates
+from kgdist.model.dropout import Dropout
 from kgdist.model.copying import Copier, FactReader, TokenMemory
 from kgdist.model.memory import FactsEncoder
 from kgdist.model.recurrent import GRUStack
@@ -47,15 +49,21 @@ class ConversationModel(nn.Module):
         self.decoder = GRUStack(size, hidden, config.layers, config.dropout)
         self.output_weight = None if config.copy else nn.Parameter(torch.empty(vocabulary, hidden))
         self.output_bias = nn.Parameter(torch.empty(vocabulary))
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.copier = Copier(config) if config.copy else None
         self.facts_encoder: nn.Module | None = None
         if reads_facts:
-            self.facts_encoder = FactReader(config) if config.copy else FactsEncoder(vocabulary, config.layers * hidden, config.combine)
+            self.facts_encoder = (
+                FactReader(config) if config.copy else FactsEncoder(vocabulary, config.layers * hidden, config.combine)
+            )
 
     @torch.no_grad()
-    def initialise(self, seed: int) -> None:
-        """Uniform in ±sqrt(3 / d), d being a map's fan-in or a table's width. Biases start at zero."""
+    def initialise(self, seed: int, target_counts: np.ndarray | None = None) -> None:
+        """Uniform in ±sqrt(3 / d), d being a map's fan-in or a table's width. Biases start at zero.
+
+        With counts, the output bias starts as their log-frequencies. Otherwise the first steps learn those
+        by saturating the decoder's state, which then takes long to recover.
+        """
         generator = torch.Generator().manual_seed(seed)
         for name, parameter in self.named_parameters():
             if parameter.dim() == 2:
@@ -63,6 +71,8 @@ class ConversationModel(nn.Module):
                 parameter.uniform_(-bound, bound, generator=generator)
             elif "bias" in name:
                 parameter.zero_()
+        if target_counts is not None:
+            self.output_bias.copy_(torch.from_numpy(np.log((target_counts + 1) / (target_counts + 1).sum())))
 
     @property
     def device(self) -> torch.device:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from kgdist.model.batch import Packed
+from kgdist.model.dropout import Dropout
 from kgdist.model.gru_kernel import library_layer, tuned_layer
 
 
@@ -12,7 +13,7 @@ class GRUStack(nn.Module):
         super().__init__()
         self.hidden_size = hidden_size
         self.layers = nn.ModuleList(nn.GRU(hidden_size if n else input_size, hidden_size) for n in range(layers))
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, vectors: Tensor, packed: Packed, initial: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Read whole sequences, given the vectors of `packed.types`.

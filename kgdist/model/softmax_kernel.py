@@ -55,7 +55,9 @@ class _Tiles:
 
 class _TargetLogProbs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, dtype: torch.dtype, keep: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, dtype: torch.dtype, keep: bool
+    ) -> Tensor:
         tiles = _Tiles(hidden, len(weight), targets, keep)
         picked, maxima, sums = [], [], []
         for tile, columns in enumerate(tiles.columns):

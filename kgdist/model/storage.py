@@ -29,7 +29,9 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: object) -> Non
         scratch.touch()
         mode = scratch.stat().st_mode
         try:
-            safetensors.torch.save_file(on_host, scratch, {"kgdist": f"{_checksum(on_host, encoded)} {encoded.decode()}"})
+            safetensors.torch.save_file(
+                on_host, scratch, {"kgdist": f"{_checksum(on_host, encoded)} {encoded.decode()}"}
+            )
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
         scratch.chmod(mode)  # safetensors may write through a private temporary file

@@ -28,7 +28,12 @@ _RENAMED = {
     "gradient_accumulation_steps": "train.accumulation",
     "gradient_clipping": "train.clip_norm",
 }
-_ADAM = {"lr": "train.learning_rate", "betas": "train.betas", "eps": "train.epsilon", "weight_decay": "train.weight_decay"}
+_ADAM = {
+    "lr": "train.learning_rate",
+    "betas": "train.betas",
+    "eps": "train.epsilon",
+    "weight_decay": "train.weight_decay",
+}
 _DTYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "half": "fp16"}
 
 
@@ -56,7 +61,10 @@ def _optimizer(section: dict[str, Any]) -> dict[str, Any]:
 def _loss_scaling(section: dict[str, Any]) -> dict[str, Any]:
     if section.get("loss_scale"):
         raise ValueError("fp16.loss_scale must be 0: the scale is dynamic, starting from fp16.initial_scale_power")
-    return {"scale": 2.0 ** section.get("initial_scale_power", 16), "growth_interval": section.get("loss_scale_window", 1000)}
+    return {
+        "scale": 2.0 ** section.get("initial_scale_power", 16),
+        "growth_interval": section.get("loss_scale_window", 1000),
+    }
 
 
 def _translate(document: dict[str, Any], ranks: int) -> DeepSpeedFile:
@@ -82,10 +90,16 @@ def _translate(document: dict[str, Any], ranks: int) -> DeepSpeedFile:
                     f"zero_optimization.stage is {stage}, but kgdist runs at ZeRO stage 0: higher stages need dense "
                     "table gradients, move idle parameters, and cannot resume on another number of ranks"
                 )
-            if offloads := [name for name, how in value.items() if "offload" in name and how and how != {"device": "none"}]:
-                raise ValueError(f"zero_optimization.{offloads[0]} needs a ZeRO stage above 0, which kgdist does not run")
+            if offloads := [
+                name for name, how in value.items() if "offload" in name and how and how != {"device": "none"}
+            ]:
+                raise ValueError(
+                    f"zero_optimization.{offloads[0]} needs a ZeRO stage above 0, which kgdist does not run"
+                )
         elif key != "train_micro_batch_size_per_gpu":
-            raise ValueError(f"the key {key} is unknown or cannot work with kgdist; docs/training.md lists those that do")
+            raise ValueError(
+                f"the key {key} is unknown or cannot work with kgdist; docs/training.md lists those that do"
+            )
     if len(precisions) > 1:
         raise ValueError(f"{' and '.join(precisions.values())} are both enabled")
     result.settings |= {"train.precision": precision for precision in precisions}

@@ -62,7 +62,10 @@ class Engine:
             "zero_optimization": {"stage": 0},
         }
         if self.precision != "fp32":  # the weights stay fp32, so there are no master copies to fall out of step
-            settings["torch_autocast"] = {"enabled": True, "dtype": {"bf16": "bfloat16", "fp16": "float16"}[self.precision]}
+            settings["torch_autocast"] = {
+                "enabled": True,
+                "dtype": {"bf16": "bfloat16", "fp16": "float16"}[self.precision],
+            }
         try:
             self._engine = _initialise(model, self.optimizer, settings, group)
         except (ValueError, TypeError, AssertionError) as error:
@@ -94,7 +97,9 @@ class Engine:
         """Seeded afresh each step, the generator has no state that a checkpoint would have to hold."""
         device = self._group.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(int(np.random.SeedSequence([self._config.seed, step, self._group.me.rank]).generate_state(1)[0]))
+        generator.manual_seed(
+            int(np.random.SeedSequence([self._config.seed, step, self._group.me.rank]).generate_state(1)[0])
+        )
 
     def train_on(self, step: Step, news: Sequence[float] = ()) -> Outcome:
         """One optimizer step. `news` is summed along with the loss, so that ranks agree on it at no further cost."""

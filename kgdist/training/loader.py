@@ -18,6 +18,7 @@ from kgdist.model.batch import Batch, Candidates
 from kgdist.training.schedule import draw_tasks, sample_vocabulary
 
 _READ_AHEAD = 4
+_COUNTED_EXAMPLES = 16_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Step:
     grounded: bool  # whether any example of the global batch has facts
     tokens: int  # target tokens of the global batch
     batches: list[Batch]  # this rank's share, one for each accumulation
+
+
+def target_counts(dataset: Dataset, variant: Variant, config: Config) -> np.ndarray:
+    """How often each token is a target, in the first examples of each of the variant's streams."""
+    streams = (Stream(dataset, mix, config.seed, config.model.reverse_target) for mix in variant.mix)
+    targets = [stream.read(0, min(stream.size, _COUNTED_EXAMPLES)).target.append(EOS).values for stream in streams]
+    return np.bincount(np.concatenate(targets), minlength=dataset.manifest.vocabulary)
 
 
 def steps(dataset: Dataset, variant: Variant, config: Config, group: Group, done: int) -> Iterator[Step]:

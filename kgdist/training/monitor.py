@@ -32,7 +32,9 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     """TensorBoard reads text as Markdown, but leaves a block of HTML alone."""
 
     def line(cells: Sequence[Any], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{html.escape(' '.join(str(cell).split()))}</{tag}>" for cell in cells) + "</tr>"
+        return (
+            "<tr>" + "".join(f"<{tag}>{html.escape(' '.join(str(cell).split()))}</{tag}>" for cell in cells) + "</tr>"
+        )
 
     return f"<table>{line(header, 'th')}{''.join(line(row, 'td') for row in rows)}</table>"
 
@@ -69,7 +71,11 @@ class Monitor:
 
     def step(self, step: Step, outcome: Outcome, progress: Progress, seconds: float, waited: float) -> None:
         self._losses[step.mix.stream].append(outcome.loss)
-        self._tokens, self._seconds, self._waited = self._tokens + step.tokens, self._seconds + seconds, self._waited + waited
+        self._tokens, self._seconds, self._waited = (
+            self._tokens + step.tokens,
+            self._seconds + seconds,
+            self._waited + waited,
+        )
         if step.number % self._config.train.log_every and step.number > 1:
             return
         figures = {
@@ -91,7 +97,9 @@ class Monitor:
         if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             losses = "  ".join(f"{stream} {loss:.3f}" for stream, loss in means.items())
-            notice(f"step {step.number}/{self._config.train.steps}  loss: {losses}  {self._tokens / self._seconds:,.0f} tokens/s")
+            notice(
+                f"step {step.number}/{self._config.train.steps}  loss: {losses}  {self._tokens / self._seconds:,.0f} tokens/s"
+            )
         self._losses.clear()
         self._tokens, self._seconds, self._waited = 0, 0.0, 0.0
 
@@ -99,8 +107,15 @@ class Monitor:
         perplexities = {stream: exp_or_inf(result.loss) for stream, result in losses.items()}
         summaries = [summary.scalar(f"dev_perplexity/{stream}", value) for stream, value in perplexities.items()]
         for number, sample in enumerate(samples, 1):
-            lines = [*(("context", turn) for turn in sample.row.context), ("reply", sample.reply), ("reference", sample.row.response)]
-            lines += [(f"fact, weight {weight:.2f}", fact) for weight, fact in zip(sample.fact_weights, sample.row.facts or ())]
+            lines = [
+                *(("context", turn) for turn in sample.row.context),
+                ("reply", sample.reply),
+                ("reference", sample.row.response),
+            ]
+            lines += [
+                (f"fact, weight {weight:.2f}", fact)
+                for weight, fact in zip(sample.fact_weights, sample.row.facts or ())
+            ]
             summaries.append(summary.text(f"samples/{number}", _table(("", "text"), lines)))
         rows = [
             {"step": progress.step, "stream": stream, "loss": result.loss, "perplexity": perplexities[stream]}
@@ -109,7 +124,10 @@ class Monitor:
         ]
         self._write(progress.step, summaries, VALIDATION, rows)
         if losses:
-            notice(f"step {progress.step}  dev perplexity: " + "  ".join(f"{s} {value:.2f}" for s, value in perplexities.items()))
+            notice(
+                f"step {progress.step}  dev perplexity: "
+                + "  ".join(f"{s} {value:.2f}" for s, value in perplexities.items())
+            )
 
     def sizes(self) -> dict[str, int]:
         """Put the logs on disk, and say how long they are, for a checkpoint to record."""

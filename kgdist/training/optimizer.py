@@ -53,7 +53,9 @@ class RowOptimizer(torch.optim.Optimizer):
         for parameter, gradient in gradients.items():
             state = self.state[parameter]
             if not state:
-                state.update(step=parameter.new_zeros(()), mean=torch.zeros_like(parameter), square=torch.zeros_like(parameter))
+                state.update(
+                    step=parameter.new_zeros(()), mean=torch.zeros_like(parameter), square=torch.zeros_like(parameter)
+                )
             tensors = [parameter, state["mean"], state["square"]]
             if gradient.is_sparse and self._config.optimizer == "lazy_adam":
                 # Rows of zeros do not count, or the result would depend on how the table was reduced.
@@ -74,7 +76,9 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def tensors(self) -> dict[str, Tensor]:
         state: Any = self.state
-        return {f"{name}/{key}": value for name, parameter in self._named.items() for key, value in state[parameter].items()}
+        return {
+            f"{name}/{key}": value for name, parameter in self._named.items() for key, value in state[parameter].items()
+        }
 
     def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         for full_name, value in tensors.items():

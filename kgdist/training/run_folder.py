@@ -34,7 +34,10 @@ class RunRecord(files.Versioned, kw_only=True):
 
 def fixed_settings(config: Config, name: str, variant: Variant, **others: Any) -> dict[str, Any]:
     train = {key: value for key, value in as_tree(config.train).items() if key not in CHANGEABLE}
-    return as_tree({"seed": config.seed, "variant": name, "variants": {"chosen": variant}, "model": config.model, "train": train} | others)
+    return as_tree(
+        {"seed": config.seed, "variant": name, "variants": {"chosen": variant}, "model": config.model, "train": train}
+        | others
+    )
 
 
 def open_run(folder: Path, settings: dict[str, Any], config: Config) -> None:

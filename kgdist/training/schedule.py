@@ -12,23 +12,23 @@ from kgdist.errors import KgdistError
 _DRAWS_AT_ONCE = 4096
 
 
+def missing_streams(variant: Variant, dataset: Dataset) -> list[str]:
+    """Those that keep the variant from being trained on this data."""
+    absent = [mix for mix in variant.mix if mix.stream not in dataset.manifest.streams]
+    return [mix.stream for mix in absent if not mix.optional or len(absent) == len(variant.mix)]
+
+
 def choose_variant(config: Config, dataset: Dataset) -> tuple[str, Variant]:
     """The variant asked for, or else the nearest to MTASK-R that the data allows; without its absent optional parts."""
     streams = dataset.manifest.streams
-
-    def missing(variant: Variant) -> list[str]:
-        absent = [mix.stream for mix in variant.mix if mix.stream not in streams]
-        needed = [mix.stream for mix in variant.mix if mix.stream in absent and not mix.optional]
-        return absent if len(absent) == len(variant.mix) else needed
-
-    possible = [name for name, variant in config.variants.items() if not missing(variant)]
+    possible = [name for name, variant in config.variants.items() if not missing_streams(variant, dataset)]
     defaults = (name for name in ("mtask-r", "facts", "mtask", "seq2seq-s", "seq2seq") if name in possible)
     name = config.variant or next(defaults, "mtask-r")
     name = name if name in config.variants else name.lower()
     if name not in config.variants:
         raise KgdistError(f"unknown variant {name}; choose from {', '.join(config.variants)}")
     variant = config.variants[name]
-    if absent := missing(variant):
+    if absent := missing_streams(variant, dataset):
         flag = "--general" if absent[0].startswith("general") else "--train and --facts"
         raise KgdistError(
             f"the variant {name} needs the stream {absent[0]}, which {dataset.folder} lacks; "
@@ -62,7 +62,9 @@ def learning_rate(config: TrainConfig, step: int) -> float:
     return rate
 
 
-def sample_vocabulary(needed: np.ndarray, size: int, samples: int, seed: int, step: int) -> tuple[np.ndarray, np.ndarray]:
+def sample_vocabulary(
+    needed: np.ndarray, size: int, samples: int, seed: int, step: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Ids for a sampled softmax, and the log of how many words each stands for.
 
     The step's own words are all there. Of the others, word i is drawn with a chance proportional to 1 / i,

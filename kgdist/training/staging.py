@@ -13,7 +13,9 @@ def stage(dataset: Dataset, scratch: str) -> Dataset:
     with files.locked(folder, wait=True):
         for name in [*dataset.manifest.files, MANIFEST]:
             source, target = dataset.folder / name, folder / name
-            if not name.startswith(f"{FACTS}/") and not (target.exists() and target.stat().st_size == source.stat().st_size):
+            if not name.startswith(f"{FACTS}/") and not (
+                target.exists() and target.stat().st_size == source.stat().st_size
+            ):
                 files.sweep(target.parent)
                 with files.staged(target) as copy:
                     shutil.copyfile(source, copy)

@@ -42,7 +42,9 @@ class Trained(msgspec.Struct):
 def _warm_start(model: ConversationModel, start: Export, dataset: Dataset) -> list[str]:
     """Copy the weights that both models have; return the parts that start afresh."""
     if start.tokenizer.fingerprint != dataset.tokenizer.fingerprint:
-        raise KgdistError(f"{start.path} has another tokenizer than {dataset.folder}; prepare the data with --tokenizer {start.path}")
+        raise KgdistError(
+            f"{start.path} has another tokenizer than {dataset.folder}; prepare the data with --tokenizer {start.path}"
+        )
     theirs, ours = start.model.state_dict(), model.state_dict()
     if any(name in theirs and theirs[name].shape != value.shape for name, value in ours.items()):
         sizes = start.card.model
@@ -76,6 +78,7 @@ class Trainer:
             tokenizer=manifest.tokenizer,
             knowledge=manifest.knowledge,
             tokenizer_checksum=manifest.files[TOKENIZER].checksum,
+            length_bonus=config.decode.length_bonus,
             data=manifest.fingerprint,
         )
         self.validator = Validator(self.dataset, self.variant, config, group)
@@ -83,13 +86,22 @@ class Trainer:
         users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
         model, start = self._first_model()
         settings = fixed_settings(
-            config, name, self.variant, data=manifest.fingerprint, init_from=start, scheduler=users.passed_on.get("scheduler")
+            config,
+            name,
+            self.variant,
+            data=manifest.fingerprint,
+            init_from=start,
+            scheduler=users.passed_on.get("scheduler"),
         )
         self.engine = Engine(model, config, group, users)
         self.progress = group.on_leader(lambda: self._open(settings, stack))
         if self.progress.step:
             self.checkpoints.restore(self.engine, self.progress)
-        self.monitor = stack.enter_context(contextlib.closing(Monitor(self.folder, config, self.progress))) if group.leader else None
+        self.monitor = (
+            stack.enter_context(contextlib.closing(Monitor(self.folder, config, self.progress)))
+            if group.leader
+            else None
+        )
 
     def _say(self, message: str) -> None:
         if self.group.leader:
@@ -97,7 +109,10 @@ class Trainer:
 
     def _first_model(self) -> tuple[ConversationModel, str]:
         model = ConversationModel(self.config.model, self.dataset.manifest.vocabulary, self.card.reads_facts)
-        model.initialise(self.config.seed)
+        counts = (
+            loader.target_counts(self.dataset, self.variant, self.config) if self.config.train.unigram_start else None
+        )
+        model.initialise(self.config.seed, counts)
         if not self.config.paths.init_from:
             return model, ""
         start = load_export(self.config.paths.init_from)
@@ -112,7 +127,9 @@ class Trainer:
         open_run(self.folder, settings, self.config)
         progress = self.checkpoints.newest_good()
         if progress is None and (self.folder / "model").exists():
-            raise KgdistError(f"{self.folder} has a model but no checkpoint to continue from; choose another --out, or pass --overwrite")
+            raise KgdistError(
+                f"{self.folder} has a model but no checkpoint to continue from; choose another --out, or pass --overwrite"
+            )
         if progress and progress.best_step:
             self._mend_export(progress.best_step)
         return progress or Progress()
@@ -122,7 +139,9 @@ class Trainer:
         with contextlib.suppress(KgdistError):
             if msgspec.json.decode(load_tensors(self.folder / "model" / WEIGHTS)[1])["step"] == best_step:
                 return
-        save_export(self.folder / "model", self.card, self.dataset.tokenizer, self.checkpoints.weights(best_step), best_step)
+        save_export(
+            self.folder / "model", self.card, self.dataset.tokenizer, self.checkpoints.weights(best_step), best_step
+        )
 
     def _finished(self) -> bool:
         train, progress = self.config.train, self.progress
@@ -155,15 +174,22 @@ class Trainer:
 
                 scheduled = step.number % train.validate_every == 0
                 improved = (scheduled or self._finished()) and self._validate(scheduled)
-                due = step.number % train.checkpoint_every == 0 or 0 < 60 * train.checkpoint_minutes <= progress.seconds - saved_at
+                due = (
+                    step.number % train.checkpoint_every == 0
+                    or 0 < 60 * train.checkpoint_minutes <= progress.seconds - saved_at
+                )
                 # While steps are being skipped, the last checkpoint is the last state known to be good.
                 if improved or any(signalled) or self._finished() or (due and outcome.applied):
                     group.on_leader(self._save)
                     saved_at = progress.seconds
                 if any(signalled) and not self._finished():
-                    raise Stopped(next(s for s, count in zip(stop.SIGNALS, signalled) if count), f"step {step.number} is saved")
+                    raise Stopped(
+                        next(s for s, count in zip(stop.SIGNALS, signalled) if count), f"step {step.number} is saved"
+                    )
         best = None if progress.best_loss is None else exp_or_inf(progress.best_loss)
-        return Trained(str(self.folder / "model"), self.card.variant, progress.step, progress.best_step, best, progress.seconds)
+        return Trained(
+            str(self.folder / "model"), self.card.variant, progress.step, progress.best_step, best, progress.seconds
+        )
 
     def _count(self, step: loader.Step, outcome: Outcome) -> None:
         progress = self.progress
@@ -194,7 +220,11 @@ class Trainer:
             if 0 < self.config.train.patience <= progress.stale_validations:
                 self._say(f"stopping early: {self.variant.stop_on} has not improved since step {progress.best_step}")
             return False
-        progress.best_step, progress.best_loss, progress.stale_validations = progress.step, watched.loss if watched else None, 0
+        progress.best_step, progress.best_loss, progress.stale_validations = (
+            progress.step,
+            watched.loss if watched else None,
+            0,
+        )
         return True
 
     def _save(self) -> None:
@@ -202,7 +232,13 @@ class Trainer:
         self.progress.log_sizes = self.monitor.sizes()
         self.checkpoints.save(self.engine, self.progress)
         if self.progress.best_step == self.progress.step:
-            save_export(self.folder / "model", self.card, self.dataset.tokenizer, self.engine.model.state_dict(), self.progress.step)
+            save_export(
+                self.folder / "model",
+                self.card,
+                self.dataset.tokenizer,
+                self.engine.model.state_dict(),
+                self.progress.step,
+            )
 
 
 def train(config: Config) -> Trained:

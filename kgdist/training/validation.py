@@ -47,7 +47,11 @@ class Validator:
         self._shares: dict[str, Examples] = {}
         self._shown: list[Conversation] = []
         for mix in variant.mix:
-            rows = [row for row in dataset.rows(mix.corpus, "dev") if row.response] if dataset.has(mix.corpus, "dev") else []
+            rows = (
+                [row for row in dataset.rows(mix.corpus, "dev") if row.response]
+                if dataset.has(mix.corpus, "dev")
+                else []
+            )
             examples = encode_rows(rows, self._tokenizer)
             if size := examples.task_size(mix.task):
                 chosen = np.random.default_rng(config.seed).permutation(size)[: config.train.validation_rows]
@@ -63,7 +67,9 @@ class Validator:
         results = {}
         with _evaluating(model):
             for stream, share in self._shares.items():
-                total, tokens = self._group.sum(-float(score_examples(model, share).sum()), len(share.target.values) + len(share))
+                total, tokens = self._group.sum(
+                    -float(score_examples(model, share).sum()), len(share.target.values) + len(share)
+                )
                 results[stream] = DevLoss(total / tokens, round(tokens))
         return results
 
@@ -71,7 +77,9 @@ class Validator:
         if not self._shown:
             return []
         with _evaluating(model):
-            found = Searcher(model, self._tokenizer, DecodeConfig(method="greedy")).search(self._shown)
-            answered = [Conversation(row.context, best[0].text, facts=row.facts) for row, best in zip(self._shown, found)]
+            found = list(Searcher(model, self._tokenizer, DecodeConfig(method="greedy")).search(self._shown))
+            answered = [
+                Conversation(row.context, best[0].text, facts=row.facts) for row, best in zip(self._shown, found)
+            ]
             weights = model.fact_weights(encode_rows(answered, self._tokenizer))
         return [Sample(row, best[0].text, own) for row, best, own in zip(self._shown, found, weights)]

@@ -1,0 +1,57 @@
+"""What the benchmarks share: timed child processes, and the paper-size data."""
+
+import os
+import platform
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.workload import Language, write_corpus
+from kgdist.data.dataset import MANIFEST
+
+KGDIST = (sys.executable, "-m", "kgdist")
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    peak_gb: float  # of the largest process
+    output: str
+
+
+def timed(*command: object, **env: str) -> Timed:
+    began = time.perf_counter()
+    arguments = list(map(str, command))
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | env
+    ) as child:
+        output = child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(arguments)} failed:\n{output[-3000:]}")
+    return Timed(time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9, output)
+
+
+def flags(inputs: dict[str, list[str]]) -> list[str]:
+    return [word for name, paths in inputs.items() for word in (f"--{name}", *paths)]
+
+
+def settings(*pairs: str) -> list[str]:
+    return [word for pair in pairs for word in ("--set", pair)]
+
+
+def hardware() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {len(os.sched_getaffinity(0))} cores"
+
+
+def paper_size_data(work: Path) -> Path:
+    """A vocabulary of 50,000 words; about 27 source and 14 target tokens; ten facts on grounded rows."""
+    data = work / "data"
+    if not (data / MANIFEST).exists():
+        inputs = write_corpus(work / "corpus", Language(60_000), 120_000, 10_000, 10_000, words=(13, 13))
+        timed(*KGDIST, "prepare", *flags(inputs), "--out", data, "--config", "paper", *settings("holdout.rows=8"))
+    return data

@@ -1,0 +1,71 @@
+"""The commands that work on corpora."""
+
+from kgdist.cli.request import Request, columns, printable
+from kgdist.cluster.identity import identify
+from kgdist.data import inspection
+from kgdist.data import prepare as preparation
+from kgdist.data.dataset import Dataset, Manifest
+from kgdist.data.importers.convert import convert
+from kgdist.model.card import read_tokenizer
+from kgdist.progress import notice
+
+
+def import_(request: Request) -> None:
+    result = convert(request.operands[0], request.operands[1:], request.config)
+    lines = [f"{path}: {rows:,} rows" for path, rows in result.written.items()]
+    request.show(
+        result, "\n".join(lines + [f"left out {count:,}: {reason}" for reason, count in result.left_out.items()])
+    )
+
+
+def _report(manifest: Manifest) -> str:
+    lines = []
+    for name, report in manifest.report.items():
+        lines.append(f"{name}: {report.read:,} read, {report.kept:,} kept")
+        lines += [f"  dropped {count:,}: {reason}" for reason, count in report.dropped.items()]
+        lines += [f"  {note}: {count:,}" for note, count in report.notes.items()]
+        if name in ("train", "dev", "test"):
+            linked = report.notes.get("with facts", 0)
+            unlinked = sum(
+                report.notes.get(note, 0) for note in ("linked to no entity", "naming an entity without facts")
+            )
+            lines.append(
+                f"  link coverage: {linked / (linked + unlinked + report.dropped.get('no entity with facts', 0)):.1%}"
+            )
+    lines.append(f"vocabulary: {manifest.vocabulary:,} ({manifest.tokenizer.type}); dev and test: {manifest.holdout}")
+    sizes = [(name, f"{count:,}") for name, count in (manifest.streams | manifest.held_out).items()]
+    return "\n".join([*lines, "", columns([("stream", "examples"), *sizes])])
+
+
+def prepare(request: Request) -> None:
+    config = request.config
+    dataset = preparation.prepare(config, read_tokenizer(config.paths.tokenizer) if config.paths.tokenizer else None)
+    if identify().rank == 0:
+        if not dataset.has(dataset.main_corpus(), "dev"):
+            notice("no dev rows could be held out, so training will not validate; pass --dev, or more varied dialogues")
+        request.show(dataset.manifest, _report(dataset.manifest))
+
+
+def inspect(request: Request) -> None:
+    config, dataset = request.config, Dataset(request.config.paths.data)
+    summaries = inspection.inspect(dataset, config.stream, config.examples, config.seed)
+    rows = [("stream", "examples", "source mean/p95/max", "target mean/p95/max", "unknown", "with facts")]
+    for name, one in summaries.items():
+        source, target = (f"{n.mean:.1f}/{n.p95:.0f}/{n.longest}" for n in (one.source_tokens, one.target_tokens))
+        rows.append(
+            (name, f"{one.examples:,}", source, target, f"{one.unknown_rate:.2f}%", f"{one.link_coverage:.1f}%")
+        )
+    shown = config.stream or ("grounded/facts" if "grounded/facts" in summaries else next(iter(summaries)))
+    lines = [
+        columns(rows),
+        "",
+        f"Lengths are in tokens, of a vocabulary of {dataset.manifest.vocabulary:,}. From {shown}:",
+    ]
+    for row in summaries[shown].shown:
+        parts = [
+            *(("context", turn) for turn in row.context),
+            *(("fact", fact) for fact in row.facts or ()),
+            ("target", row.response),
+        ]
+        lines += ["", *(f"  {label:8} {printable(text or '')}" for label, text in parts)]
+    request.show(summaries, "\n".join(lines))

@@ -1,0 +1,172 @@
+"""The commands and their flags. Every flag sets one config key."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    key: str
+    help: str
+    required: bool = False
+    many: bool = False
+    switch: bool = False
+
+
+@dataclass(frozen=True)
+class Command:
+    handler: str  # module.function under kgdist.cli; imported only when it runs
+    summary: str
+    flags: tuple[Flag, ...]
+    stops_safely: bool = False  # whether it turns signals into a save and a stop
+
+
+def _path(name: str, help: str, required: bool = True) -> Flag:
+    return Flag(name, f"paths.{name.replace('-', '_')}", help, required)
+
+
+def _files(name: str, help: str, required: bool = False) -> Flag:
+    return Flag(name, f"paths.{name}", f"{help}; files or globs", required, many=True)
+
+
+_JSON = Flag("json", "json", "print the result as one JSON object", switch=True)
+_OVERWRITE = Flag("overwrite", "overwrite", "replace a different result under --out", switch=True)
+_DATA = _path("data", "a folder made by `kgdist prepare`")
+_MODEL = _path("model", "a run folder or an export")
+_NBEST = _path("nbest", "an N-best file")
+_REVERSE = _path("reverse", "a reverse model, for log P(S|R)", required=False)
+_WEIGHTS = _path("weights", "reranking weights from `kgdist tune`", required=False)
+_REPLIES = _path("replies", "a replies file")
+_ROWS = (
+    Flag("split", "split", "dev or test"),
+    Flag("corpus", "corpus", "general or grounded"),
+    Flag("control", "control", "no-facts or wrong-facts"),
+)
+_ANSWERING = (
+    _MODEL,
+    _files("facts", "facts to answer from, or a prepared folder"),
+    _REVERSE,
+    _WEIGHTS,
+    Flag("method", "decode.method", "beam, greedy, top-k or nucleus"),
+)
+
+COMMANDS = {
+    "demo": Command(
+        "models.demo",
+        "run the whole experiment on a synthetic corpus",
+        (_path("out", "default: runs/demo", False), _JSON),
+        True,
+    ),
+    "import": Command(
+        "corpora.import_", "convert a corpus from another format", (_path("out", "a folder"), _OVERWRITE, _JSON)
+    ),
+    "prepare": Command(
+        "corpora.prepare",
+        "turn conversations and facts into shards",
+        (
+            _files("general", "conversations without facts"),
+            _files("train", "grounded conversations"),
+            _files("dev", "held-out conversations (default: split off)"),
+            _files("test", "held-out conversations (default: split off)"),
+            _files("facts", "facts about entities"),
+            _files("answers", "judges' selection sheets"),
+            _path("tokenizer", "reuse the vocabulary of this run, export or prepared folder", required=False),
+            _path("out", "the folder to make"),
+            _OVERWRITE,
+            _JSON,
+        ),
+    ),
+    "inspect": Command(
+        "corpora.inspect",
+        "show what prepared data holds",
+        (
+            _DATA,
+            Flag("stream", "stream", "such as grounded/facts"),
+            Flag("examples", "examples", "how many to decode"),
+            _JSON,
+        ),
+    ),
+    "train": Command(
+        "models.train",
+        "train a model, or continue a run",
+        (
+            _path("data", "a prepared folder (default: a synthetic toy corpus)", required=False),
+            _path("out", "the run's folder", required=False),
+            Flag(
+                "variant", "variant", "seq2seq, seq2seq-s, mtask, mtask-r (default), mtask-f, mtask-rf, reverse, facts"
+            ),
+            _path("init-from", "start from the weights of this run or export", required=False),
+            _path("deepspeed_config", "a DeepSpeed JSON file", required=False),
+            Flag("stage-to", "train.stage_to", "copy the shards to this node-local folder first"),
+            _OVERWRITE,
+            _JSON,
+        ),
+        True,
+    ),
+    "perplexity": Command("models.perplexity", "score held-out responses", (_MODEL, _DATA, *_ROWS, _JSON)),
+    "generate": Command(
+        "models.generate",
+        "write N-best lists",
+        (_MODEL, _DATA, *_ROWS, _REVERSE, _path("out", "the N-best file"), _OVERWRITE),
+        True,
+    ),
+    "rescore": Command(
+        "models.rescore",
+        "add log P(S|R) to N-best lists",
+        (_path("model", "the reverse model"), _NBEST, _path("out", "the new N-best file"), _OVERWRITE),
+        True,
+    ),
+    "tune": Command(
+        "replies.tune", "find reranking weights by MERT", (_NBEST, _path("out", "the weights file"), _OVERWRITE, _JSON)
+    ),
+    "rerank": Command(
+        "replies.rerank",
+        "choose a reply from each list",
+        (_NBEST, _WEIGHTS, _path("out", "the replies file"), _OVERWRITE),
+    ),
+    "evaluate": Command(
+        "replies.evaluate",
+        "score replies",
+        (_REPLIES, _path("baseline", "another system's replies, for a paired test", required=False), _JSON),
+    ),
+    "experiment": Command(
+        "models.experiment",
+        "train and compare the paper's systems",
+        (
+            _DATA,
+            _path("out", "the experiment's folder"),
+            Flag("stage", "stage", "only train, generate or report"),
+            _OVERWRITE,
+            _JSON,
+        ),
+        True,
+    ),
+    "respond": Command(
+        "talk.respond",
+        "answer a file of contexts",
+        (*_ANSWERING, _path("input", "rows with a context"), _path("out", "the replies file"), _OVERWRITE),
+    ),
+    "chat": Command("talk.chat", "talk to a model in the terminal", _ANSWERING),
+    "pairs": Command(
+        "replies.pairs",
+        "write blind pairs of replies for human judges",
+        (_REPLIES, _path("baseline", "the other system's replies"), _path("out", "the judges' CSV sheet"))
+        + (_path("key", "the key; keep it from the judges"), _OVERWRITE),
+    ),
+    "judgements": Command(
+        "replies.judgements",
+        "sum up the judges' answers",
+        (_files("answers", "filled-in sheets", required=True), _path("key", "from `kgdist pairs`"))
+        + (_path("out", "a PNG file for the vote histograms", required=False), _OVERWRITE, _JSON),
+    ),
+    "submission": Command(
+        "replies.submission",
+        "write replies as a DSTC7 submission",
+        (_REPLIES, _path("input", "the test convos file"), _path("out", "the submission"), _OVERWRITE),
+    ),
+    "doctor": Command(
+        "models.doctor",
+        "check this machine or allocation",
+        (_path("data", "a prepared folder", required=False), _path("out", "a run folder", required=False), _JSON),
+    ),
+}

@@ -1,0 +1,88 @@
+"""The `kgdist` command: parse, call, and turn a user's mistake into one message."""
+
+import argparse
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from operator import attrgetter
+
+from kgdist import __version__
+from kgdist.cli.interface import COMMANDS, Command
+from kgdist.cli.request import Request
+from kgdist.cluster import identity, stop
+from kgdist.config import parse_setting, read_recipe
+from kgdist.errors import KgdistError, Stopped
+from kgdist.progress import notice
+
+STOPPED_STATUS = 75  # EX_TEMPFAIL: not done, and worth running again
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("kgdist", description="Train and run conversation models that answer from facts.")
+    parser.add_argument("--version", action="version", version=f"kgdist {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        own = commands.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
+        if name == "import":
+            own.add_argument(
+                "format", metavar="FORMAT", help="dstc7, dstc9, dstc11, parlai, fbdialog, messages or lines"
+            )
+            own.add_argument("files", metavar="FILE", nargs="+")
+        for flag in command.flags:
+            spellings = dict.fromkeys(f"--{word}" for word in (flag.name, flag.name.replace("_", "-")))
+            how: dict = {"action": "store_const", "const": True} if flag.switch else {"metavar": flag.name.upper()}
+            how |= {"action": "extend", "nargs": "+"} if flag.many else {}
+            own.add_argument(*spellings, dest=flag.key, help=f"{flag.help} [{flag.key}]", **how)
+        own.add_argument(
+            "--config", action="append", default=[], metavar="FILE", help="a TOML file, or a built-in recipe's name"
+        )
+        own.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help="one setting; it wins over --config"
+        )
+        own.add_argument(
+            "--local_rank", "--local-rank", "--deepspeed", nargs="?", help=argparse.SUPPRESS
+        )  # launchers add these
+    return parser
+
+
+def _run(command: Command, arguments: dict) -> None:
+    flags = {flag.key: arguments[flag.key] for flag in command.flags if arguments[flag.key] is not None}
+    operands = [arguments["format"], *arguments["files"]] if "files" in arguments else []
+    request = Request(
+        list(map(read_recipe, arguments["config"])), [*map(parse_setting, arguments["set"]), flags], operands
+    )
+    values = {flag: attrgetter(flag.key)(request.config) for flag in command.flags}
+    if missing := [f"--{flag.name}" for flag, value in values.items() if flag.required and not value]:
+        raise KgdistError(f"{arguments['command']} needs {' and '.join(missing)}")
+    module, function = command.handler.split(".")
+    getattr(importlib.import_module(f"kgdist.cli.{module}"), function)(request)
+
+
+def _fail(message: str, status: int) -> None:
+    notice(f"kgdist: {message}")
+    if "torch.distributed" in sys.modules:  # an orderly shutdown would wait for ranks that are gone or stalled
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = vars(_parser().parse_args(argv))
+    command = COMMANDS[arguments["command"]]
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's large tensors in huge pages: far fewer page faults
+    try:
+        # The handlers go in before the slow imports, so that an early signal is not fatal.
+        with stop.deferred_signals() if command.stops_safely else contextlib.nullcontext():
+            _run(command, arguments)
+    except Stopped as stopped:
+        identity.report_stop(stopped.signal.name)
+        _fail(str(stopped), STOPPED_STATUS)
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+    except BrokenPipeError:
+        os._exit(141)
+    except (KgdistError, OSError) as error:
+        _fail(f"error: {error}", 1)

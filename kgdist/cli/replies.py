@@ -1,0 +1,91 @@
+"""The commands that work on N-best lists and replies. None of them imports torch."""
+
+from pathlib import Path
+
+import msgspec
+
+from kgdist import files
+from kgdist.cli.request import Request, columns, printable
+from kgdist.data.readers import read_replies
+from kgdist.decoding import rerank as reranking
+from kgdist.errors import KgdistError
+from kgdist.progress import notice
+
+
+def _write(request: Request, content: bytes, path: str = "") -> None:
+    files.write_result(Path(path or request.config.paths.out), content, request.config.overwrite)
+
+
+def tune(request: Request) -> None:
+    from kgdist.decoding import mert
+
+    config = request.config
+    weights = mert.tune(Path(config.paths.nbest), config.evaluate, config.seed)
+    if not weights.reverse:
+        notice(f"{config.paths.nbest} has no reverse scores, so only gamma is tuned; `kgdist rescore` adds them")
+    _write(request, files.json_document(weights))
+    request.show(weights, f"lambda {weights.lambda_:.4f}, gamma {weights.gamma:.4f}: dev BLEU {weights.bleu:.2f}")
+
+
+def rerank(request: Request) -> None:
+    paths = request.config.paths
+    weights = reranking.read_weights(paths.weights) if paths.weights else None
+    _write(request, files.json_lines(reranking.rerank(Path(paths.nbest), weights)))
+
+
+def evaluate(request: Request) -> None:
+    from kgdist.evaluation import metrics
+
+    config = request.config
+    baseline = read_replies(config.paths.baseline, config.reader) if config.paths.baseline else None
+    figures = metrics.evaluate(
+        read_replies(config.paths.replies, config.reader), config.evaluate, config.seed, baseline
+    )
+    rows = [("", "value", "95% interval", *(("baseline", "p") if baseline else ("", "")))]
+    for name, value in msgspec.structs.asdict(figures).items():
+        if isinstance(value, float):
+            interval, test = figures.intervals.get(name), figures.against_baseline.get(name)
+            against = (f"{test.baseline:.2f}", f"{test.p_value:.3f}") if test else ("", "")
+            rows.append((name, f"{value:.2f}", f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "", *against))
+    signature = "no references, so no BLEU" if figures.bleu is None else f"BLEU {figures.bleu_signature}"
+    request.show(figures, f"{columns(rows)}\n{figures.replies:,} replies; {signature}")
+
+
+def pairs(request: Request) -> None:
+    from kgdist.evaluation import human
+
+    config, paths = request.config, request.config.paths
+    if Path(paths.key).resolve() == Path(paths.out).resolve():
+        raise KgdistError("--key and --out must be different files")
+    system, baseline = read_replies(paths.replies, config.reader), read_replies(paths.baseline, config.reader)
+    names = Path(paths.replies).stem, Path(paths.baseline).stem
+    names = names if names[0] != names[1] else (paths.replies, paths.baseline)
+    sheet, key = human.blind_pairs(system, baseline, names, config.evaluate.pairs, config.seed)
+    _write(request, files.json_document(key), paths.key)
+    _write(request, sheet)
+    print(f"{paths.out}: {len(key.pairs)} pairs. Under each question, judges write one of: {', '.join(human.ANSWERS)}")
+
+
+def judgements(request: Request) -> None:
+    from kgdist.evaluation import human
+
+    paths = request.config.paths
+    verdict = human.judge(paths.answers, files.read_versioned(Path(paths.key), human.Key))
+    if paths.out:
+        _write(request, human.vote_histograms(verdict))
+    rows = [("", printable(verdict.system), printable(verdict.baseline), "95%", "p", "pairs")]
+    for question, one in verdict.questions.items():
+        margin, p_value = ("-", "-") if one.margin is None else (f"±{one.margin:.3f}", f"{one.p_value:.3g}")
+        rows.append((question, f"{one.mean:.3f}", f"{1 - one.mean:.3f}", margin, p_value, str(one.pairs)))
+    dropped = printable(", ".join(verdict.dropped_judges)) or "none"
+    request.show(
+        verdict,
+        f"{columns(rows)}\n{verdict.judges} judges; dropped for their variance: {dropped}; blank answers: {verdict.blank_answers}",
+    )
+
+
+def submission(request: Request) -> None:
+    from kgdist.data.importers.dstc import dstc7_submission
+
+    paths = request.config.paths
+    _write(request, dstc7_submission(Path(paths.input), read_replies(paths.replies, request.config.reader)))

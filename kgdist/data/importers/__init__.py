@@ -1,0 +1,1 @@
+"""The field's corpus formats, turned into kgdist's conversations and facts."""

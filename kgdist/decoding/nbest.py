@@ -1,0 +1,81 @@
+"""N-best files: JSON Lines, a header and then a row for each source, in input order."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from kgdist.config import DecodeConfig
+from kgdist.errors import KgdistError
+from kgdist.files import Versioned, decode_versioned
+from kgdist.records import Name
+
+
+class Hypothesis(msgspec.Struct, omit_defaults=True, gc=False):
+    text: str
+    log_prob: float  # log P(R | S, F)
+    words: int
+    reverse_log_prob: float | None = None  # log P(S | R)
+
+
+class NBestRow(msgspec.Struct):
+    id: Name
+    context: list[str]
+    references: list[str]
+    entities: list[str]
+    facts: list[str]
+    hypotheses: list[Hypothesis]
+
+
+class Header(Versioned, kw_only=True):
+    """Where the lists came from. Models and data are named by fingerprint."""
+
+    format: str = "kgdist-nbest"
+    version: int = 1
+    rows: int
+    model: str
+    data: str
+    corpus: str
+    split: str
+    control: str
+    seed: int
+    decode: DecodeConfig
+    reverse: str = ""
+
+
+def parts_folder(path: Path) -> Path:
+    return path.with_name(f"{path.name}.parts")
+
+
+def read_header(path: Path) -> Header:
+    if not path.is_file():
+        if parts_folder(path).is_dir():
+            raise KgdistError(
+                f"{path} is unfinished: parts are missing from {parts_folder(path)}; run its command again"
+            )
+        raise KgdistError(f"{path}: no such N-best file")
+    with path.open("rb") as file:
+        return decode_versioned(file.readline(1 << 20), Header, path)
+
+
+def parse_row(line: bytes, where: str) -> NBestRow:
+    try:
+        row = msgspec.json.decode(line, type=NBestRow)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise KgdistError(f"{where} is damaged: {error}") from None
+    if not row.hypotheses:
+        raise KgdistError(f"{where} has no hypotheses")
+    return row
+
+
+def read_rows(path: Path) -> Iterator[NBestRow]:
+    """A file with rows missing is an error, raised at its end."""
+    expected, rows = read_header(path).rows, 0
+    with path.open("rb") as file:
+        file.readline()
+        for number, line in enumerate(file, 2):
+            if not line.isspace():
+                rows += 1
+                yield parse_row(line, f"{path}, line {number}")
+    if rows != expected:
+        raise KgdistError(f"{path} is damaged: it has {rows} rows, and its header says {expected}")

@@ -1,0 +1,142 @@
+"""All automatic figures of a system's replies."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import msgspec
+import numpy as np
+import regex
+
+from kgdist.config import EvaluateConfig
+from kgdist.errors import KgdistError
+from kgdist.evaluation.bleu import ORDER, Bleu, bleu_of, ngrams, nist_of
+from kgdist.evaluation.bootstrap import interval, p_value, resampled_sums
+from kgdist.records import Reply
+from kgdist.text import count_words, fold, numbers, space_out
+
+_WORD = regex.compile(r"\w+")
+_ARTICLES = {"a", "an", "the"}
+
+
+class Comparison(msgspec.Struct):
+    baseline: float
+    difference: float
+    interval: tuple[float, float]
+    p_value: float
+
+
+class Figures(msgspec.Struct, kw_only=True):
+    """Shares are from 0 to 100. A figure is None if the replies lack what it needs."""
+
+    replies: int
+    bleu: float | None = None
+    nist: float | None = None
+    distinct_1: float
+    distinct_2: float
+    entropy: float
+    length: float
+    knowledge_f1: float = 0.0
+    faithfulness: float | None = None
+    number_recall: float | None = None
+    bleu_signature: str
+    intervals: dict[str, tuple[float, float]]
+    against_baseline: dict[str, Comparison]
+
+
+def _bag(text: str) -> Counter[str]:
+    return Counter(word for word in _WORD.findall(space_out(fold(text))) if word not in _ARTICLES)
+
+
+def knowledge_f1(reply: str, facts: Sequence[str]) -> float:
+    """Word-overlap F1 with the nearest fact, ignoring case, punctuation and articles."""
+    said = _bag(reply)
+    return max(2 * (said & fact).total() / max(said.total() + fact.total(), 1) for fact in map(_bag, facts))
+
+
+def _found(wanted: Sequence[str], texts: Sequence[str]) -> tuple[int, int]:
+    """How many of the numbers in `wanted` occur in `texts`, and how many there are."""
+    asked, there = numbers(fold(" ".join(wanted))), set(numbers(fold(" ".join(texts))))
+    return sum(number in there for number in asked), len(asked)
+
+
+def _ratio(sums: np.ndarray) -> np.ndarray:
+    return sums[..., 0] / np.maximum(sums[..., 1], 1)
+
+
+def _percent(sums: np.ndarray) -> np.ndarray:
+    return 100 * _ratio(sums)
+
+
+def _additive(replies: Sequence[Reply], bleu: Bleu) -> dict[str, tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]:
+    """Each figure that is a function of summed counts: its counts by row, and the function."""
+    ratios = {
+        "length": [(count_words(row.reply), 1) for row in replies],
+        "knowledge_f1": [(knowledge_f1(row.reply, row.facts), 1) if row.facts else (0, 0) for row in replies],
+        "faithfulness": [_found([row.reply], [*row.facts, *row.context]) for row in replies],
+        "number_recall": [_found(row.references, [row.reply]) for row in replies],
+    }
+    figures = {
+        name: (np.array(counts), _ratio if name == "length" else _percent)
+        for name, counts in ratios.items()
+        if any(total for _, total in counts)
+    }
+    if known := [row for row in replies if row.references]:
+        figures["bleu"] = np.concatenate([bleu.counts([row.reply], row.references) for row in known]), bleu_of
+        figures["nist"] = bleu.nist_counts([row.reply for row in known], [row.references for row in known]), nist_of
+    return figures
+
+
+def paired(replies: Sequence[Reply], baseline: Sequence[Reply]) -> None:
+    if len(replies) != len(baseline):
+        raise KgdistError(
+            f"the two systems have {len(replies)} and {len(baseline)} replies; they must answer the same rows"
+        )
+    for number, (ours, theirs) in enumerate(zip(replies, baseline), 1):
+        if (ours.id, ours.context, ours.references) != (theirs.id, theirs.context, theirs.references):
+            raise KgdistError(
+                f"the two systems answer different rows: reply {number} has ids {ours.id!r} and {theirs.id!r}, or other text"
+            )
+
+
+def evaluate(
+    replies: Sequence[Reply],
+    config: EvaluateConfig | None = None,
+    seed: int = 0,
+    baseline: Sequence[Reply] | None = None,
+) -> Figures:
+    """With a baseline's replies to the same rows, each figure also gets a paired bootstrap test."""
+    config = config or EvaluateConfig()
+    bleu = Bleu(config.tokenizer, [row.references for row in replies if row.references])
+    if baseline is not None:
+        paired(replies, baseline)
+    theirs = _additive(baseline, bleu) if baseline else {}
+    values, intervals, comparisons = {}, {}, {}
+    for name, (counts, figure) in _additive(replies, bleu).items():
+        values[name] = float(figure(counts.sum(0)))
+        if not config.resamples:
+            continue
+        resampled = figure(resampled_sums(counts, config.resamples, seed))
+        intervals[name] = interval(resampled)
+        if name in theirs:
+            other = float(figure(theirs[name][0].sum(0)))
+            gaps = resampled - figure(resampled_sums(theirs[name][0], config.resamples, seed))
+            comparisons[name] = Comparison(
+                other, values[name] - other, interval(gaps), p_value(values[name] - other, gaps)
+            )
+
+    tokenised = [bleu.tokens(space_out(row.reply)) for row in replies]
+    unigrams, bigrams, longest = (
+        Counter(gram for tokens in tokenised for gram in ngrams(tokens, n)) for n in (1, 2, ORDER)
+    )
+    total = longest.total()
+    return Figures(
+        replies=len(replies),
+        distinct_1=100 * len(unigrams) / max(unigrams.total(), 1),
+        distinct_2=100 * len(bigrams) / max(bigrams.total(), 1),
+        entropy=math.fsum(count / total * math.log(total / count) for count in longest.values()),
+        bleu_signature=bleu.signature,
+        intervals=intervals,
+        against_baseline=comparisons,
+        **values,
+    )

@@ -1,0 +1,21 @@
+"""The toy corpus, prepared."""
+
+from pathlib import Path
+
+from kgdist import files
+from kgdist.config import PRESETS, build_config, read_recipe
+from kgdist.data.prepare import prepare
+from kgdist.data.toy import write_toy_corpus
+from kgdist.progress import notice
+
+DEMO_FOLDER = "runs/demo"
+DEMO_RECIPE = PRESETS / "demo.toml"
+
+
+def toy_data(folder: Path) -> str:
+    """Of several ranks that call this, one does the work."""
+    notice(f"using the synthetic toy corpus in {folder}; its figures say nothing about real data")
+    with files.locked(folder, wait=True):
+        paths = write_toy_corpus(folder / "corpus") | {"out": str(folder / "data")}
+        prepare(build_config(read_recipe(DEMO_RECIPE), {"paths": paths, "prepare.workers": 1}), alone=True)
+    return str(folder / "data")

@@ -1,0 +1,131 @@
+"""Checks that a machine, or an allocation, can run a training job."""
+
+import importlib.metadata
+import os
+import platform
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from kgdist import __version__
+from kgdist.cluster.device import choose_precision
+from kgdist.cluster.group import Group, explained_failures, join
+from kgdist.config import Config
+from kgdist.data.dataset import Dataset
+from kgdist.errors import KgdistError
+
+_PACKAGES = ("torch", "deepspeed", "webdataset", "sentencepiece", "tensorboard", "mpi4py")
+_REDUCED_ELEMENTS = 4 << 20
+_SHARE_IT = "put it on a file system that all nodes share"
+
+
+class Finding(msgspec.Struct):
+    check: str
+    ok: bool
+    detail: str
+
+
+def _same_everywhere(group: Group, value: str, advice: str) -> str:
+    values = group.gather(value)
+    if other := next((rank for rank, theirs in enumerate(values) if theirs != values[0]), None):
+        raise KgdistError(f"rank 0 has {values[0]}, but rank {other} has {values[other]}; {advice}")
+    return value
+
+
+def _on_every_rank(group: Group, work: Callable[[], str], advice: str) -> str:
+    try:
+        result, problem = work(), ""
+    except (KgdistError, OSError, ImportError) as error:
+        result, problem = "", f"{group.me}: {error}"
+    if problems := list(filter(None, group.gather(problem))):
+        raise KgdistError(f"{problems[0]}; {advice}")
+    return result
+
+
+def _versions(group: Group) -> str:
+    def installed() -> str:
+        packages = (f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES)
+        return ", ".join([f"kgdist {__version__}", f"python {platform.python_version()}", *packages])
+
+    return _same_everywhere(group, _on_every_rank(group, installed, "install kgdist again"), "use one environment")
+
+
+def _devices(group: Group) -> str:
+    name = (
+        torch.cuda.get_device_name(group.device)
+        if group.device.type == "cuda"
+        else f"cpu, {torch.get_num_threads()} threads"
+    )
+    return "\n".join(group.gather(f"{group.me} ({group.me.launcher}): {name}"))
+
+
+def _all_reduce(group: Group) -> str:
+    if group.me.size == 1:
+        return "one rank: nothing to exchange"
+    seconds = []
+    for _ in range(3):
+        values = torch.ones(_REDUCED_ELEMENTS, device=group.device)
+        group.sum(0)
+        began = time.perf_counter()
+        dist.all_reduce(values)
+        correct = bool((values == group.me.size).all())
+        seconds.append(time.perf_counter() - began)
+        if group.sum(not correct)[0]:
+            raise KgdistError("the sum came back wrong; check the interconnect, with NCCL_DEBUG=INFO on GPUs")
+    return f"{4 * _REDUCED_ELEMENTS >> 20} MiB in {1000 * min(seconds):.1f} ms over {dist.get_backend()}"
+
+
+def _data(group: Group, folder: str) -> str:
+    def fingerprint() -> str:
+        dataset = Dataset(folder)
+        shards = [path for corpus in dataset.manifest.shards for path in dataset.shards(corpus)]  # type: ignore[arg-type]
+        return f"data {dataset.manifest.fingerprint} in {len(shards)} shards"
+
+    return _same_everywhere(group, _on_every_rank(group, fingerprint, f"if it exists, {_SHARE_IT}"), _SHARE_IT)
+
+
+def _run_folder(group: Group, folder: str) -> str:
+    home = next(place for place in (Path(folder).resolve(), *Path(folder).resolve().parents) if os.path.lexists(place))
+    token = home / group.gather(f".doctor-{uuid.uuid4().hex}")[0]
+
+    def write() -> str:
+        if group.leader:
+            token.write_text("seen")
+        return ""
+
+    _on_every_rank(group, write, "choose an --out that you may write to")
+    try:
+        _on_every_rank(group, token.read_text, _SHARE_IT)
+    finally:
+        if group.leader:
+            token.unlink()
+    return f"rank 0 can write to {home}, and every rank sees what it writes"
+
+
+def diagnose(config: Config) -> list[Finding]:
+    """All ranks call this together, and all get the findings."""
+    with explained_failures(config.train.timeout_seconds):
+        group = join(config.train.timeout_seconds)
+        precision = choose_precision(config.train.precision, group.device, config.model.hidden_size)
+        checks: dict[str, Callable[[], str]] = {
+            "versions": lambda: _versions(group),
+            "ranks": lambda: _devices(group),
+            "precision": lambda: _same_everywhere(group, precision, "set train.precision, or use like nodes"),
+            "all-reduce": lambda: _all_reduce(group),
+        }
+        if config.paths.data:
+            checks["data"] = lambda: _data(group, config.paths.data)
+        if config.paths.out:
+            checks["run folder"] = lambda: _run_folder(group, config.paths.out)
+        findings = []
+        for name, check in checks.items():
+            try:
+                findings.append(Finding(name, True, check()))
+            except KgdistError as error:
+                findings.append(Finding(name, False, str(error)))
+        return findings

@@ -1,0 +1,81 @@
+"""Signals, deaths and stalls, really caused."""
+
+import re
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from tests.drill import drill_training
+from tests.helpers import TINY, finish, logged_steps, losses, sets, start_ranks, wait_until
+
+ENDLESS = sets(TINY, {"train.steps": 10**6, "train.patience": 0})
+
+
+def running(toy, out, *more):
+    ranks = start_ranks(2, "train", "--data", toy.folder, "--out", out, *ENDLESS, *more)
+    wait_until(lambda: logged_steps(out) > 3)
+    return ranks
+
+
+def saved_step(outputs, out):
+    [step] = {int(re.search(r"step (\d+) is saved", output)[1]) for output in outputs}
+    assert (out / f"checkpoints/step-{step:09d}.safetensors").exists()
+    assert len(losses(out)) == step
+    return step
+
+
+@pytest.mark.parametrize(
+    ("signum", "targets"), [(signal.SIGUSR1, [1]), (signal.SIGTERM, [0, 0]), (signal.SIGINT, [0, 1])]
+)
+def test_a_signal_makes_all_ranks_save_one_step(toy, tmp_path, signum, targets):
+    ranks = running(toy, tmp_path, "--set", "train.validate_every=1")
+    listening = {
+        link.laddr.ip
+        for rank in ranks
+        for link in psutil.Process(rank.pid).net_connections()
+        if link.status == "LISTEN"
+    }
+    for target in targets:
+        ranks[target].send_signal(signum)
+    assert saved_step(finish(ranks, 75), tmp_path) > 3
+    assert listening == {"127.0.0.1"}
+
+
+def test_a_signal_during_start_up_is_not_missed(toy, tmp_path):
+    ranks = start_ranks(2, "train", "--data", toy.folder, "--out", tmp_path, *ENDLESS)
+    wait_until(lambda: any("libtorch" in mapped.path for mapped in psutil.Process(ranks[1].pid).memory_maps()))
+    ranks[1].send_signal(signal.SIGUSR1)
+    assert saved_step(finish(ranks, 75), tmp_path) == 1
+
+
+def test_a_dead_rank_ends_the_job(toy, tmp_path):
+    survivor, victim = running(toy, tmp_path)
+    victim.kill()
+    assert "another rank has ended" in finish([survivor], 1)[0]
+    finish([victim], -signal.SIGKILL)
+
+
+def test_a_stalled_rank_ends_the_job_at_the_timeout(toy, tmp_path):
+    survivor, stalled = running(toy, tmp_path, "--set", "train.timeout_seconds=8")
+    stalled.send_signal(signal.SIGSTOP)
+    try:
+        assert "train.timeout_seconds (8)" in finish([survivor], 1)[0]
+    finally:
+        stalled.kill()
+        stalled.communicate()
+
+
+def test_a_damaged_shard_is_named_on_all_ranks(toy, tmp_path):
+    shard = shutil.copytree(toy.folder, tmp_path / "data") / "general/train-00000.tar"
+    content = bytearray(shard.read_bytes())
+    content[2000] ^= 1
+    shard.write_bytes(content)
+    arguments = ["--data", tmp_path / "data", "--out", tmp_path / "run", *sets(TINY, {"train.unigram_start": False})]
+    assert all(str(shard) in output for output in finish(start_ranks(2, "train", *arguments), 1))
+
+
+@pytest.mark.parametrize("seed", [0, 1])  # on two ranks bit for bit, and on changing numbers of ranks
+def test_a_short_drill(toy, tmp_path, seed):
+    assert drill_training(toy.folder, tmp_path, kills=2, seed=seed).total() == 6
