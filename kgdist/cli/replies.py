@@ -80,7 +80,8 @@ def judgements(request: Request) -> None:
     dropped = printable(", ".join(verdict.dropped_judges)) or "none"
     request.show(
         verdict,
-        f"{columns(rows)}\n{verdict.judges} judges; dropped for their variance: {dropped}; blank answers: {verdict.blank_answers}",
+        f"{columns(rows)}\n{verdict.judges} judges; dropped for their variance: {dropped}; "
+        f"blank answers: {verdict.blank_answers}",
     )
 
 

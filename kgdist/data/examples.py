@@ -147,7 +147,7 @@ def encode_rows(rows: Sequence[Conversation], tokenizer: Tokenizer, truncated: C
     a perplexity or a score is always of the whole response.
     """
     pack, dtype, limits = tokenizer.pack, tokenizer.dtype, tokenizer.config
-    separator = dtype.type(SEP).tobytes()
+    separator = np.array(SEP, dtype).tobytes()
     tally = Counter() if truncated is None else truncated
 
     def fit(name: str, packed: list[bytes], tokens: int, keep_end: bool = False) -> Ragged:

@@ -85,9 +85,11 @@ class _Preparation:
         word_share = self.config.tokenizer.sample_rows / sum(piece.rows for piece in pieces)
         sifted = team.map("splitting", functools.partial(stages.sift, space, word_share, unseen, sample), pieces)
         shards = self._shard_counts(pieces, sifted)
-        tokenizer = self._on_leader("tokenizer", tuple[TokenizerConfig, int], lambda: self._tokenizer(pieces, unseen))
+        tokenizer, vocabulary = self._on_leader(
+            "tokenizer", tuple[TokenizerConfig, int], lambda: self._tokenizer(pieces, unseen)
+        )
         jobs = [(piece, shards[piece.input]) for piece in pieces if piece.input in TRAINING_INPUTS]
-        results = team.map("encoding", functools.partial(stages.encode, space, tokenizer[0]), jobs)
+        results = team.map("encoding", functools.partial(stages.encode, space, tokenizer), jobs)
         encoded = [(piece, result) for (piece, _), result in zip(jobs, results)]
         blocks = {CORPUS_OF[name]: self._write_shards(name, count, encoded) for name, count in shards.items()}
 
@@ -95,7 +97,7 @@ class _Preparation:
             for name in dict.fromkeys(piece.input for piece in surveyed):
                 report[name] = _report(name, surveyed, list(zip(pieces, sifted)), encoded)
             self._write_sheet(sample, sifted)
-            self._write_manifest(recipe, *tokenizer, blocks, self._write_held_out(pieces, sifted), report)
+            self._write_manifest(recipe, tokenizer, vocabulary, blocks, self._write_held_out(pieces, sifted), report)
 
         team.on_leader(finish)
 
@@ -211,7 +213,8 @@ class _Preparation:
         report: dict[str, InputReport],
     ) -> None:
         out, config = self.space.out, self.config
-        streams, shards = {}, {}
+        streams: dict[str, int] = {}
+        shards: dict[str, list[str]] = {}
         for corpus, index in sorted(blocks.items()):
             files.write_bytes(out / corpus / "blocks.npy", stages.array_bytes(index))
             shards[corpus] = [stages.shard_name(corpus, number) for number in range(index["shard"].max() + 1)]
@@ -238,7 +241,7 @@ class _Preparation:
             knowledge=config.knowledge,
             vocabulary=vocabulary,
             holdout=holdout,
-            shards=dict(shards.items()),
+            shards=shards,
             streams=streams,
             held_out=held_out,
             report={name: report[name] for name in (*CONVERSATIONS, "facts") if name in report and report[name].read},

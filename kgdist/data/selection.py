@@ -35,7 +35,7 @@ def most_informative(
     sample: np.ndarray, scores: np.ndarray, votes: Mapping[int, float] | None, rows: int
 ) -> np.ndarray:
     """The top of the sample: by the share of judges who said yes, if any were asked, then by both scores' ranks."""
-    rank = sum(np.argsort(order) for order in _best_first(scores[sample]))
+    rank = np.argsort(_best_first(scores[sample]), axis=1).sum(0)
     if votes is None:
         return sample[np.argsort(rank, kind="stable")[:rows]]
     if unknown := set(votes) - set(sample.tolist()):

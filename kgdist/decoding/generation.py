@@ -59,7 +59,7 @@ def load_on_this_rank(path: str, reverse: bool) -> Export:
 
 
 def generate(config: Config) -> bool:
-    """Search `split` of `paths.data` into `paths.out`. Returns whether the file is whole; other workers may still run."""
+    """Search `split` of `paths.data` into `paths.out`. Returns whether the file is whole yet."""
     dataset, export = Dataset(config.paths.data), load_on_this_rank(config.paths.model, reverse=False)
     reverse = load_on_this_rank(config.paths.reverse, reverse=True) if config.paths.reverse else None
     corpus = dataset.main_corpus(config.corpus)

@@ -1,5 +1,6 @@
 """Beam search and sampling."""
 
+import functools
 import heapq
 import math
 from collections.abc import Iterator, Sequence
@@ -7,17 +8,20 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kgdist.config import DecodeConfig
 from kgdist.data.examples import Examples, encode_rows
 from kgdist.data.tokenizer import EOS, Tokenizer
-from kgdist.decoding.frontier import BLOCK, Frontier, Lexicon
+from kgdist.decoding.frontier import Frontier
+from kgdist.decoding.lexicon import BLOCK, Lexicon
 from kgdist.errors import KgdistError
 from kgdist.model.network import ConversationModel
 from kgdist.records import Conversation
 
 _HYPOTHESES_AT_ONCE = {"cpu": 800, "cuda": 12_800}
+_TOKENS_PER_WORD = 4  # the default allowance of subword steps
 
 
 @dataclass(frozen=True)
@@ -46,28 +50,29 @@ class _NBest:
         return self.best()[-1].log_prob if len(self._by_text) >= self._size else -math.inf
 
 
-def best_in_blocks(log_probs: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`topk` over `scores[..., None] + log_probs` [B, K, size]: the values, hypotheses and tokens, each [B, k].
+def best_in_blocks(logits: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`topk` over `scores[..., None] + logits` [B, K, size]: the values, hypotheses and tokens, each [B, k].
 
     The best k entries lie in the k blocks with the best maxima, so only those blocks are searched.
     """
-    sources, _, size = log_probs.shape
-    blocks, per_row = log_probs.view(sources, -1, BLOCK), size // BLOCK
-    maxima = blocks.amax(2) + scores.repeat_interleave(per_row, 1)
+    blocks = logits.permute(2, 0, 1).unflatten(0, (-1, BLOCK))  # [blocks, BLOCK, B, K], as they lie in memory
+    maxima = (blocks.amax(1) + scores).transpose(0, 1).flatten(1)
     chosen = maxima.topk(min(k, maxima.shape[1]), sorted=False).indices
-    entries = (
-        blocks[torch.arange(sources, device=scores.device)[:, None], chosen]
-        + scores.gather(1, chosen // per_row)[..., None]
-    )
-    values, places = entries.flatten(1).topk(min(k, entries[0].numel()))
-    flat = chosen.gather(1, places // BLOCK) * BLOCK + places % BLOCK
-    return values, flat // size, flat % size
+    block, origin = chosen // scores.shape[1], chosen % scores.shape[1]
+    source = torch.arange(len(scores), device=scores.device)[:, None]
+    entries = (blocks[block, :, source, origin] + scores.gather(1, origin)[..., None]).flatten(1)
+    values, places = entries.topk(min(k, entries.shape[1]))
+    return values, origin.gather(1, places // BLOCK), block.gather(1, places // BLOCK) * BLOCK + places % BLOCK
 
 
 class Searcher:
     def __init__(self, model: ConversationModel, tokenizer: Tokenizer, config: DecodeConfig, seed: int = 0) -> None:
+        per_word = 1 if tokenizer.config.type == "word" else _TOKENS_PER_WORD
+        config = replace(config, max_tokens=config.max_tokens or config.max_length * per_word)
+        if config.max_tokens < config.min_length:
+            raise KgdistError(f"decode.max_tokens ({config.max_tokens}) is below decode.min_length")
         self._tokenizer, self._config, self._seed = tokenizer, config, seed
-        self._lexicon = Lexicon(model, tokenizer, config)
+        self._start = functools.partial(Frontier, model, Lexicon(model, tokenizer), config)
         self.width = {"beam": config.beam_size, "greedy": 1}.get(config.method, config.samples)
         self._batch_size = config.batch_size or max(1, min(64, _HYPOTHESES_AT_ONCE[model.device.type] // self.width))
 
@@ -94,14 +99,14 @@ class Searcher:
         return sources
 
     def _beam(self, examples: Examples, lists: list[_NBest]) -> None:
-        frontier = Frontier(self._lexicon, examples)
+        frontier = self._start(examples)
         scores = torch.zeros(len(examples), 1, device=frontier.sources.device)  # [B, K]
         floors = torch.full_like(scores, -math.inf)
         while True:
-            log_probs = frontier.next_log_probs()
-            ended = scores + log_probs[..., EOS]
-            log_probs[..., EOS] = -math.inf
-            scores, origins, tokens = best_in_blocks(log_probs, scores, self.width)
+            logits, offsets = frontier.next_scores()
+            ended = scores + offsets + logits[..., EOS]
+            logits[..., EOS] = -math.inf
+            scores, origins, tokens = best_in_blocks(logits, scores + offsets, self.width)
             # A hypothesis ends if its EOS would have had a place in the beam.
             cut = scores[:, -1:] if scores.shape[1] == self.width else -math.inf
             for source in set(
@@ -120,27 +125,28 @@ class Searcher:
         """Each source has its own random numbers, so a reply does not depend on the rest of the batch."""
         for number in range(len(examples)):
             random = np.random.default_rng([self._seed, *examples.source[number].tolist()])
-            yield random.random((self._lexicon.max_tokens + 1, self.width, 1), np.float32)
+            yield random.random((self._config.max_tokens + 1, self.width, 1), np.float32)
 
     def _sample(self, examples: Examples, lists: list[_NBest]) -> None:
-        config, frontier = self._config, Frontier(self._lexicon, examples)
+        config, frontier = self._config, self._start(examples)
         draws = torch.from_numpy(np.stack(list(self._draws(examples)), 1)).to(frontier.sources.device)
         scores = torch.zeros(len(examples), self.width, device=draws.device)
         for draw in draws:
-            log_probs = frontier.next_log_probs()
-            origins = torch.arange(self.width, device=draws.device).clamp(max=log_probs.shape[1] - 1).expand_as(scores)
-            considered = min(config.top_k, log_probs.shape[2]) if config.method == "top-k" else log_probs.shape[2]
-            best, ids = (part.expand(-1, self.width, -1) for part in log_probs.topk(considered))
+            logits, offsets = frontier.next_scores()
+            _, alive, size = logits.shape  # at the first step, one hypothesis stands for all
+            origins = torch.arange(self.width, device=draws.device).clamp(max=alive - 1).expand_as(scores)
+            considered = min(config.top_k, size) if config.method == "top-k" else size
+            best, ids = (part.expand(-1, self.width, -1) for part in logits.topk(considered))
             weights = (best / config.temperature).softmax(2).nan_to_num()
             if config.method == "nucleus":
                 weights = weights * (weights.cumsum(2) - weights < config.top_p)
             total = weights.cumsum(2)
             choice = (total < draw[frontier.sources] * total[..., -1:]).sum(2, keepdim=True)
-            tokens, scores = ids.gather(2, choice)[..., 0], scores + best.gather(2, choice)[..., 0]
+            tokens, scores = ids.gather(2, choice)[..., 0], scores + offsets + best.gather(2, choice)[..., 0]
             self._collect(
                 frontier,
-                ((tokens == EOS) & scores.isfinite())[:, : log_probs.shape[1]],
-                scores[:, : log_probs.shape[1]],
+                ((tokens == EOS) & scores.isfinite())[:, :alive],
+                scores[:, :alive],
                 lists,
             )
             scores = scores.masked_fill(tokens == EOS, -math.inf)

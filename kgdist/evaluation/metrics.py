@@ -18,6 +18,8 @@ from kgdist.text import count_words, fold, numbers, space_out
 _WORD = regex.compile(r"\w+")
 _ARTICLES = {"a", "an", "the"}
 
+Additive = dict[str, tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]
+
 
 class Comparison(msgspec.Struct):
     baseline: float
@@ -68,15 +70,15 @@ def _percent(sums: np.ndarray) -> np.ndarray:
     return 100 * _ratio(sums)
 
 
-def _additive(replies: Sequence[Reply], bleu: Bleu) -> dict[str, tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]:
+def _additive(replies: Sequence[Reply], bleu: Bleu) -> Additive:
     """Each figure that is a function of summed counts: its counts by row, and the function."""
-    ratios = {
+    ratios: dict[str, list[tuple[float, int]]] = {
         "length": [(count_words(row.reply), 1) for row in replies],
         "knowledge_f1": [(knowledge_f1(row.reply, row.facts), 1) if row.facts else (0, 0) for row in replies],
         "faithfulness": [_found([row.reply], [*row.facts, *row.context]) for row in replies],
         "number_recall": [_found(row.references, [row.reply]) for row in replies],
     }
-    figures = {
+    figures: Additive = {
         name: (np.array(counts), _ratio if name == "length" else _percent)
         for name, counts in ratios.items()
         if any(total for _, total in counts)
@@ -95,7 +97,8 @@ def paired(replies: Sequence[Reply], baseline: Sequence[Reply]) -> None:
     for number, (ours, theirs) in enumerate(zip(replies, baseline), 1):
         if (ours.id, ours.context, ours.references) != (theirs.id, theirs.context, theirs.references):
             raise KgdistError(
-                f"the two systems answer different rows: reply {number} has ids {ours.id!r} and {theirs.id!r}, or other text"
+                f"the two systems answer different rows: "
+                f"reply {number} (ids {ours.id!r} and {theirs.id!r}) differs in id, context or references"
             )
 
 

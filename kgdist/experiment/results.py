@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from kgdist import files
 from kgdist.cluster import stop
+from kgdist.config import Corpus
 from kgdist.decoding.generation import load_on_this_rank
 from kgdist.decoding.mert import tune
 from kgdist.decoding.rerank import Weights, rerank
@@ -55,8 +56,8 @@ def _cached(plan: Plan, inputs: Sequence[object], kind: type[T], work: Callable[
 def _perplexities(plan: Plan, system: System, control: str) -> dict[str, Perplexity]:
     def work() -> dict[str, Perplexity]:
         export, dataset = load_on_this_rank(str(system.run), reverse=False), plan.dataset
-        corpora = [corpus for corpus in ("general", "grounded") if dataset.has(corpus, "test")]  # type: ignore[arg-type]
-        rows = {corpus: dataset.rows(corpus, "test") for corpus in corpora[0 if control == "none" else -1 :]}  # type: ignore[arg-type]
+        corpora: Sequence[Corpus] = ("general", "grounded") if control == "none" else ("grounded",)
+        rows = {corpus: dataset.rows(corpus, "test") for corpus in corpora if dataset.has(corpus, "test")}
         scored = {corpus: own for corpus, own in rows.items() if any(row.response for row in own)}
         return {corpus: perplexity(export, own, control, plan.config.seed) for corpus, own in scored.items()}
 

@@ -72,7 +72,8 @@ class FactIndex:
         ids = np.array(list(counts), np.int32)
         weights = np.array(list(counts.values())) * self.idf[ids]
         weights /= np.sqrt(weights @ weights) or 1.0
-        facts, cosines = [np.empty(0, np.int64)], [np.empty(0)]
+        facts: list[np.ndarray] = [np.empty(0, np.int64)]
+        cosines: list[np.ndarray] = [np.empty(0)]
         for entity in entities:
             facts.append(np.arange(self.first_fact[entity], self.first_fact[entity + 1]))
             postings, which = self.postings(entity, ids)
@@ -96,7 +97,8 @@ class FactIndex:
     def load(cls, folder: Path) -> "FactIndex":
         """The arrays are mapped, not read, so all processes of a machine share one copy."""
         values: dict[str, Any] = {path.stem: msgspec.json.decode(path.read_bytes()) for path in folder.glob("*.json")}
-        return cls(**values, **{path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")})
+        values |= {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")}
+        return cls(**values)
 
 
 def _group(facts: Iterable[Fact], config: KnowledgeConfig) -> tuple[list[list[str]], list[list[str]], Counter[str]]:

@@ -48,19 +48,19 @@ class Packed:
 class Bags:
     """Facts as bags of words."""
 
+    width: int  # the most facts that an example has
     types: Tensor  # [distinct tokens]
     tokens: Tensor  # [tokens], as indices into `types`
     starts: Tensor  # [facts]
     owners: Tensor  # [facts]: the example of each
     cells: Tensor  # [facts]: its cell in a grid of [examples, width]
-    width: int
 
     @staticmethod
     def of(examples: Examples) -> "Bags":
         types, tokens = np.unique(examples.facts.values, return_inverse=True)
         numbers, width = examples.fact_numbers, int(examples.fact_counts.max())
         cells = numbers.owners * width + numbers.places
-        return Bags(*map(_tensor, (types, tokens, examples.facts.starts, numbers.owners, cells)), width)
+        return Bags(width, *map(_tensor, (types, tokens, examples.facts.starts, numbers.owners, cells)))
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,8 @@ class Copyable:
     grid: Tensor  # [examples, memory], as indices into those two
     tokens: Tensor  # [examples, memory], PAD where there is none
     rank: Tensor  # [examples, memory]: 0 in the context, else the fact's rank from 1
+    last_turn: Tensor  # [its tokens], as indices into `flat_tokens`
+    last_turn_grid: Tensor  # [examples, longest], as indices into that; short turns repeat their last token
     inputs: Tensor  # [examples, steps]: the decoder's inputs, padded
     cells: Tensor  # [target tokens]: the cell of each in that grid
 
@@ -98,6 +100,8 @@ class Copyable:
         padded = np.full((len(examples), inputs.lengths.max()), PAD)
         cells = spans(np.arange(len(examples)) * padded.shape[1], inputs.lengths)
         padded.flat[cells] = inputs.values
+        last_turn = np.flatnonzero(turn == 0)
+        lengths = np.bincount(owner[last_turn])
         arrays = (
             fact_of_token,
             tokens,
@@ -105,6 +109,8 @@ class Copyable:
             grid,
             np.where(real, tokens[grid], PAD),
             rank[grid],
+            last_turn,
+            starts_of(lengths)[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1),
             padded,
             cells,
         )

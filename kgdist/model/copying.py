@@ -26,9 +26,10 @@ _MASKED = -1e4  # finite, so that a token that cannot be copied still has a grad
 class TokenMemory:
     vectors: Tensor  # [B, M, D]
     tokens: Tensor  # [B, M]
+    question: Tensor  # [B, D]: the last turn, pooled
 
     def select(self, examples: Tensor) -> "TokenMemory":
-        return TokenMemory(self.vectors[examples], self.tokens[examples])
+        return TokenMemory(self.vectors[examples], self.tokens[examples], self.question[examples])
 
 
 def follow(trail: Tensor, memory: TokenMemory, said: Tensor) -> Tensor:
@@ -100,6 +101,8 @@ class Copier(nn.Module):
         self.roles = nn.Parameter(torch.empty(ROLES, size))
         self.from_context = nn.Linear(config.hidden_size, size)
         self.from_decoder = nn.Linear(config.hidden_size, size)
+        self.question = nn.Sequential(nn.Linear(size, 2 * size), nn.ReLU())
+        self.from_question = nn.Linear(2 * size, size)
         self.memory_norm, self.query_norm = nn.LayerNorm(size), nn.LayerNorm(size)
         self.hops = nn.ModuleList(_Hop(size, config.heads, config.dropout) for _ in range(config.hops))
         self.pointer = _Scorer(size, 1)
@@ -110,14 +113,16 @@ class Copier(nn.Module):
         states = self.from_context(context) if facts is None else torch.cat([self.from_context(context), facts])
         words = embedding(copyable.flat_tokens, table) + embedding(copyable.roles, self.roles)
         vectors = self.dropout(self.memory_norm(states.float().add(words, alpha=math.sqrt(table.shape[1]) / 2)))
-        return TokenMemory(embedding(copyable.grid, vectors), copyable.tokens)
+        # What is asked hangs on a few words, which attention is slow to find among those of ten facts.
+        asked = embedding(copyable.last_turn_grid, self.question(vectors.index_select(0, copyable.last_turn))).amax(1)
+        return TokenMemory(embedding(copyable.grid, vectors), copyable.tokens, self.from_question(asked))
 
     def forward(self, states: Tensor, memory: TokenMemory, trail: Tensor) -> tuple[Tensor, Tensor]:
         """Decoder states [B, Q, hidden] give the output layer's input [B, Q, D] and a pointer [B, Q, 1 + M].
 
         The pointer is a log-distribution. Its first entry is "say a word of the vocabulary", the rest "copy this".
         """
-        x, cues = self.query_norm(self.from_decoder(states)), trail.float()
+        x, cues = self.query_norm(self.from_decoder(states) + memory.question[:, None]), trail.float()
         for hop in self.hops:
             x = hop(x, memory, cues)
         return x, torch.cat([self.sentinel(x), self.pointer(x, memory, cues)], 2).float().log_softmax(2)
@@ -129,10 +134,10 @@ def mix_targets(generated: Tensor, pointer: Tensor, tokens: Tensor, targets: Ten
     return (pointer + ways).logsumexp(1)
 
 
-def mix_vocabulary(generated: Tensor, pointer: Tensor, memory: TokenMemory) -> None:
-    """The same for every word, in place: `generated` is [B, Q, vocabulary]."""
+def mix_vocabulary(logits: Tensor, offsets: Tensor, pointer: Tensor, memory: TokenMemory) -> None:
+    """The same for every word, in place: log P is `logits` [B, Q, vocabulary] plus `offsets` [B, Q]."""
     tokens = memory.tokens[:, None].expand(-1, pointer.shape[1], -1)
     first = (memory.tokens[:, :, None] == memory.tokens[:, None]).byte().argmax(2)[:, None].expand_as(tokens)
     copied = torch.zeros_like(pointer[..., 1:]).scatter_add_(2, first, pointer[..., 1:].exp()).gather(2, first)
-    generated += pointer[..., :1]
-    generated.scatter_(2, tokens, torch.logaddexp(generated.gather(2, tokens), copied.log()))
+    offsets += pointer[..., 0]
+    logits.scatter_(2, tokens, torch.logaddexp(logits.gather(2, tokens), copied.log() - offsets[..., None]))

@@ -12,8 +12,8 @@ from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples
 from kgdist.model import copying
 from kgdist.model.batch import Batch, Candidates
-from kgdist.model.dropout import Dropout
 from kgdist.model.copying import Copier, FactReader, TokenMemory
+from kgdist.model.dropout import Dropout
 from kgdist.model.memory import FactsEncoder
 from kgdist.model.recurrent import GRUStack
 from kgdist.model.softmax_kernel import target_log_probs
@@ -166,4 +166,5 @@ class ConversationModel(nn.Module):
         if not (self.copier and state.memory and state.trail is not None):
             return DecoderState(hidden), top, None
         trail = copying.follow(state.trail, state.memory, said)
-        return DecoderState(hidden, state.memory, trail), *self.copier(top, state.memory, trail)
+        top, pointer = self.copier(top, state.memory, trail)
+        return DecoderState(hidden, state.memory, trail), top, pointer

@@ -102,7 +102,8 @@ def _translate(document: dict[str, Any], ranks: int) -> DeepSpeedFile:
             )
     if len(precisions) > 1:
         raise ValueError(f"{' and '.join(precisions.values())} are both enabled")
-    result.settings |= {"train.precision": precision for precision in precisions}
+    if precisions:
+        result.settings["train.precision"] = next(iter(precisions))
 
     if micro := document.get("train_micro_batch_size_per_gpu"):
         total = document.get("train_batch_size")

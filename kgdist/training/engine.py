@@ -108,7 +108,7 @@ class Engine:
         if self.model.facts_encoder:  # DeepSpeed would give idle parameters dense zero gradients and reduce those
             self.model.facts_encoder.requires_grad_(step.grounded)
         self.optimizer.gradient_norm = math.nan  # it stays so if fp16 overflows
-        losses = []
+        losses: list[torch.Tensor] = []
         for batch in step.batches:
             if losses:
                 self._engine.step()  # between accumulations this only counts

@@ -97,9 +97,8 @@ class Monitor:
         if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             losses = "  ".join(f"{stream} {loss:.3f}" for stream, loss in means.items())
-            notice(
-                f"step {step.number}/{self._config.train.steps}  loss: {losses}  {self._tokens / self._seconds:,.0f} tokens/s"
-            )
+            rate = self._tokens / self._seconds
+            notice(f"step {step.number}/{self._config.train.steps}  loss: {losses}  {rate:,.0f} tokens/s")
         self._losses.clear()
         self._tokens, self._seconds, self._waited = 0, 0.0, 0.0
 

@@ -127,21 +127,18 @@ class Trainer:
         open_run(self.folder, settings, self.config)
         progress = self.checkpoints.newest_good()
         if progress is None and (self.folder / "model").exists():
-            raise KgdistError(
-                f"{self.folder} has a model but no checkpoint to continue from; choose another --out, or pass --overwrite"
-            )
+            raise KgdistError(f"{self.folder} has a model but no checkpoint; choose another --out, or pass --overwrite")
         if progress and progress.best_step:
             self._mend_export(progress.best_step)
         return progress or Progress()
 
     def _mend_export(self, best_step: int) -> None:
-        """A job may die between saving its best checkpoint and exporting it."""
+        """A job may die between saving its best checkpoint and exporting it. A later export is a better one."""
         with contextlib.suppress(KgdistError):
-            if msgspec.json.decode(load_tensors(self.folder / "model" / WEIGHTS)[1])["step"] == best_step:
+            if msgspec.json.decode(load_tensors(self.folder / "model" / WEIGHTS)[1])["step"] >= best_step:
                 return
-        save_export(
-            self.folder / "model", self.card, self.dataset.tokenizer, self.checkpoints.weights(best_step), best_step
-        )
+        weights = self.checkpoints.weights(best_step)
+        save_export(self.folder / "model", self.card, self.dataset.tokenizer, weights, best_step)
 
     def _finished(self) -> bool:
         train, progress = self.config.train, self.progress

@@ -42,7 +42,8 @@ def test_it_needs_neither_deepspeed_nor_a_process_group(models):
     program = f"""if True:
         import sys, torch
         from kgdist.api import Responder
-        print(bool(Responder({str(models("copy"))!r}).reply("hi").text), "deepspeed" in sys.modules, torch.distributed.is_initialized())"""
+        answer = Responder({str(models("copy"))!r}).reply("hi")
+        print(bool(answer.text), "deepspeed" in sys.modules, torch.distributed.is_initialized())"""
     assert run(sys.executable, "-c", program).stdout.split() == ["True", "False", "False"]
 
 

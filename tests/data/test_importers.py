@@ -51,7 +51,8 @@ def test_the_knowledge_tracks(tmp_path):
 
 
 def test_dstc7_there_and_back(tmp_path):
-    convos = 'h1\tcats\tt1\t5\t2\tSTART EOS owls hoot EOS do they ?\tyes\r\nh2\tcats\tt2\t1\t1\t... "so"\t__UNDISCLOSED__\r\n'
+    convos = "h1\tcats\tt1\t5\t2\tSTART EOS owls hoot EOS do they ?\tyes\r\n"
+    convos += 'h2\tcats\tt2\t1\t1\t... "so"\t__UNDISCLOSED__\r\n'
     pages = "x\tcats\tt1\tw.org\t<p> Owls hoot. They hunt. </p>\nx\tcats\tt2\tw.org\t<title> so </title>\n"
     rows, *_ = imported(
         tmp_path, "dstc7", {"convos.txt": convos, "facts.txt": pages}, **{"knowledge.split_sentences": True}

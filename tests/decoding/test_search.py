@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from kgdist.config import DecodeConfig, TokenizerConfig
 from kgdist.data.examples import Examples, Ragged, encode_rows
 from kgdist.data.tokenizer import EOS, SPECIALS, train_tokenizer
-from kgdist.decoding.frontier import BLOCK
+from kgdist.decoding.lexicon import BLOCK
 from kgdist.decoding.search import Searcher, best_in_blocks
 from kgdist.model.scoring import score_examples
 from kgdist.records import Conversation

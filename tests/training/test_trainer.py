@@ -1,5 +1,6 @@
 """The trainer on the real DeepSpeed engine, in this process."""
 
+import itertools
 import json
 import math
 import os
@@ -134,7 +135,7 @@ def test_a_nofacts_step_leaves_the_memory_alone(toy, tmp_path):
     tasks = [row["task"] for row in read_rows(tmp_path / "metrics.jsonl")][1:]
     tables = [load_tensors(path)[0]["model/facts_encoder.C"] for path in checkpoints(tmp_path)]
     assert {"facts", "nofacts"} == set(tasks)
-    assert [not torch.equal(*pair) for pair in zip(tables, tables[1:])] == [task == "facts" for task in tasks]
+    assert [not torch.equal(*pair) for pair in itertools.pairwise(tables)] == [task == "facts" for task in tasks]
 
 
 def test_nan_steps_are_skipped_and_a_run_of_them_ends_the_job(toy, tmp_path, monkeypatch):

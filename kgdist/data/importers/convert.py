@@ -46,7 +46,7 @@ def convert(format_name: str, patterns: Sequence[str], config: Config) -> Import
     if format_name.lower() not in READERS:
         raise KgdistError(f"unknown format {format_name}; choose from {', '.join(READERS)}")
     paths, out = sources.expand(patterns), Path(config.paths.out)
-    targets = {Conversation: out / "conversations.jsonl", Fact: out / "facts.jsonl"}
+    targets: dict[type, Path] = {Conversation: out / "conversations.jsonl", Fact: out / "facts.jsonl"}
     written: Counter[type] = Counter()
     left_out: Counter[str] = Counter()
     with files.scratch_folder(out) as scratch:
