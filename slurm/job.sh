@@ -17,14 +17,14 @@ run_job() {
         command=$1
         shift
     fi
-    KGDIST_STOP_FILE=$(mktemp)
+    KGDIST_STOP_FILE=$(mktemp "$SLURM_SUBMIT_DIR/.kgdist-stop.XXXXXX" || mktemp) # where all nodes can write to it
     export KGDIST_STOP_FILE
     trap 'rm -f "$KGDIST_STOP_FILE"' EXIT
     trap : USR1 # should it reach this shell too
     srun --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
         "$python" -m kgdist "$command" "$@" || status=$?
     # USR1 is the warning before the time limit. `scancel` sends TERM, and must not requeue.
-    if [[ $(<"$KGDIST_STOP_FILE") == SIGUSR1 ]]; then
+    if grep -q SIGUSR1 "$KGDIST_STOP_FILE"; then
         rm -f "$KGDIST_STOP_FILE"
         scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
     fi

@@ -1,6 +1,7 @@
 """The `kgdist` command: parse, call, and turn a user's mistake into one message."""
 
 import argparse
+import atexit
 import contextlib
 import importlib
 import os
@@ -60,12 +61,26 @@ def _run(command: Command, arguments: dict) -> None:
     getattr(importlib.import_module(f"kgdist.cli.{module}"), function)(request)
 
 
+def _leave_job(status: int) -> None:
+    """End a rank of a multi-rank job at once; do nothing in any other process.
+
+    An orderly shutdown would wait for ranks that are gone, and gloo's threads can abort it even when none is.
+    """
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_initialized() and distributed.get_world_size() > 1):
+        return
+    if not status:
+        atexit._run_exitfuncs()
+        if mpi := sys.modules.get("mpi4py.MPI"):
+            mpi.Finalize()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
 def _fail(message: str, status: int) -> None:
     notice(f"kgdist: {message}")
-    if "torch.distributed" in sys.modules:  # an orderly shutdown would wait for ranks that are gone or stalled
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        os._exit(status)
+    _leave_job(status)
     sys.exit(status)
 
 
@@ -86,3 +101,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         os._exit(141)
     except (KgdistError, OSError) as error:
         _fail(f"error: {error}", 1)
+    _leave_job(0)

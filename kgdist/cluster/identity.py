@@ -4,9 +4,8 @@ import os
 import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from kgdist.errors import KgdistError
@@ -177,5 +176,7 @@ def deepspeed_variables(me: Identity, device_index: int) -> Iterator[None]:
 
 def report_stop(signal_name: str) -> None:
     """Tell `slurm/job.sh` why the job stopped: srun does not pass exit statuses on."""
-    if "KGDIST_STOP_FILE" in os.environ and identify().rank == 0:
-        Path(os.environ["KGDIST_STOP_FILE"]).write_text(signal_name)
+    if "KGDIST_STOP_FILE" in os.environ:
+        # Every rank appends, since srun kills the others as soon as one has exited.
+        with suppress(OSError), open(os.environ["KGDIST_STOP_FILE"], "a") as file:
+            print(signal_name, file=file)

@@ -296,18 +296,18 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None, alone: bool = Fa
             return work
 
         def publish() -> None:
-            files.remove(work / "done")  # without `out`, these would vouch for files that are gone
+            files.discard(work / "done")  # without `out`, these would vouch for files that are gone
             if out.exists():
                 out.rename(work / "replaced")
             (work / "out").rename(out)
-            files.remove(folder)
+            files.discard(folder)
 
         work = team.on_leader(claim)
         try:
             _Preparation(Workspace(work, config, uuid.uuid4().hex), team, tokenizer).run(recipe)
         except KgdistError as error:
             if not isinstance(error.__cause__, OSError):  # after a full disk, the finished pieces are worth keeping
-                team.on_leader(lambda: files.remove(folder))
+                team.on_leader(lambda: files.discard(folder))
             raise
         team.on_leader(publish)
     return Dataset(paths.out)

@@ -49,7 +49,7 @@ def with_reverse_scores(reverse: Export, rows: Iterator[NBestRow]) -> Iterator[N
         examples = encode_rows(pairs, reverse.tokenizer).for_task(
             "reverse", np.arange(len(pairs)), reverse.card.model.reverse_target
         )
-        scores = iter(score_examples(reverse.model, examples).tolist())
+        scores = iter(score_examples(reverse.model, examples, share_prefixes=True).tolist())
         for row in group:
             yield replace(row, hypotheses=[replace(one, reverse_log_prob=next(scores)) for one in row.hypotheses])
 

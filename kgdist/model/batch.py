@@ -45,6 +45,28 @@ class Packed:
 
 
 @dataclass(frozen=True)
+class PrefixTree:
+    """Sequences with each shared prefix once, level by level. The hypotheses of an N-best list share most of theirs."""
+
+    tokens: Tensor  # [nodes]
+    parents: Tensor  # [nodes], as indices into the level before
+    level_sizes: list[int]
+    last: Tensor  # [sequences]: the node at which each ends
+
+    @staticmethod
+    def of(sequences: Ragged) -> "PrefixTree":
+        node, levels = np.zeros(len(sequences), np.int64), []
+        for place in range(sequences.lengths.max()):
+            alive = sequences.lengths > place
+            edges = node[alive] << 32 | sequences.values[sequences.starts[alive] + place]
+            level, node[alive] = np.unique(edges, return_inverse=True)
+            levels.append(level)
+        edges, sizes = np.concatenate(levels), list(map(len, levels))
+        last = starts_of(np.array(sizes))[sequences.lengths - 1] + node
+        return PrefixTree(_tensor(edges & 0xFFFFFFFF), _tensor(edges >> 32), sizes, _tensor(last))
+
+
+@dataclass(frozen=True)
 class Bags:
     """Facts as bags of words."""
 
@@ -127,7 +149,7 @@ class Candidates:
 
 @dataclass(frozen=True)
 class Batch:
-    source: Packed  # the context, then EOS
+    source: Packed | PrefixTree  # the context, then EOS
     inputs: Packed  # BOS, then the target
     targets: Tensor  # [target tokens]: the target, then EOS, in reading order
     owners: Tensor  # [target tokens]: the example of each
@@ -136,15 +158,15 @@ class Batch:
     candidates: Candidates | None = None
 
     def __len__(self) -> int:
-        return len(self.source.order)
+        return len(self.inputs.order)
 
     @staticmethod
-    def of(examples: Examples, copy: bool, grounded: bool) -> "Batch":
+    def of(examples: Examples, copy: bool, grounded: bool, share_prefixes: bool = False) -> "Batch":
         """`grounded` says whether the step reads facts; this share of it may still have none."""
         examples = examples if grounded else examples.without_facts()
         source, inputs = examples.source.append(EOS), examples.target.prepend(BOS)
         return Batch(
-            Packed.of(source),
+            PrefixTree.of(source) if share_prefixes and not copy else Packed.of(source),
             Packed.of(inputs),
             _tensor(examples.target.append(EOS).values),
             _tensor(inputs.owners),

@@ -11,7 +11,7 @@ from torch.nn.functional import embedding
 from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples
 from kgdist.model import copying
-from kgdist.model.batch import Batch, Candidates
+from kgdist.model.batch import Batch, Candidates, PrefixTree
 from kgdist.model.copying import Copier, FactReader, TokenMemory
 from kgdist.model.dropout import Dropout
 from kgdist.model.memory import FactsEncoder
@@ -82,8 +82,9 @@ class ConversationModel(nn.Module):
     def output_layer(self) -> tuple[Tensor, Tensor]:
         return self.target_table if self.output_weight is None else self.output_weight, self.output_bias
 
-    def batch(self, examples: Examples) -> Batch:
-        return Batch.of(examples, self.config.copy, self.reads_facts and len(examples.facts) > 0).to(self.device)
+    def batch(self, examples: Examples, share_prefixes: bool = False) -> Batch:
+        grounded = self.reads_facts and len(examples.facts) > 0
+        return Batch.of(examples, self.config.copy, grounded, share_prefixes).to(self.device)
 
     def _vectors(self, tokens: Tensor, table: Tensor | None = None) -> Tensor:
         if self.config.copy:  # a table that is also the output layer has short rows
@@ -92,7 +93,10 @@ class ConversationModel(nn.Module):
 
     def _encode(self, batch: Batch) -> tuple[Tensor, TokenMemory | None, Tensor | None]:
         """The decoder's first state; the tokens that it may copy; and the memory network's weights."""
-        states, u = self.encoder(self._vectors(batch.source.types, self.source_table), batch.source)
+        if isinstance(batch.source, PrefixTree):
+            u = self.encoder.final_states(self._vectors(batch.source.tokens, self.source_table), batch.source)
+        else:
+            states, u = self.encoder(self._vectors(batch.source.types, self.source_table), batch.source)
         if self.copier and (copyable := batch.copyable):
             facts = None
             if self.facts_encoder and copyable.facts:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from kgdist.model.batch import Packed
+from kgdist.model.batch import Packed, PrefixTree
 from kgdist.model.dropout import Dropout
 from kgdist.model.gru_kernel import library_layer, tuned_layer
 
@@ -31,6 +31,13 @@ class GRUStack(nn.Module):
             states, rows = run_layer(layer, self.dropout(states), rows, packed.step_sizes, start), None
             finals.append(states.index_select(0, packed.last))
         return states.index_select(0, packed.slots), torch.cat(finals, 1)
+
+    def final_states(self, vectors: Tensor, tree: PrefixTree) -> Tensor:
+        """The second result of `forward`, without dropout, given the vectors of `tree.tokens`."""
+        levels = [vectors.new_zeros(1, len(self.layers) * self.hidden_size)]
+        for inputs, parents in zip(vectors.split(tree.level_sizes), tree.parents.split(tree.level_sizes)):
+            levels.append(self.step(inputs, levels[-1][parents]))
+        return torch.cat(levels[1:])[tree.last]
 
     def step(self, inputs: Tensor, state: Tensor) -> Tensor:
         """Read one token: [rows, input] and [rows, layers * hidden] give the next state."""

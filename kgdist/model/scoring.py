@@ -11,7 +11,8 @@ _COPY_BATCH_TOKENS = 8_000  # attention grows with the product of the longest ta
 
 
 @torch.inference_mode()
-def score_examples(model: ConversationModel, examples: Examples) -> np.ndarray:
+def score_examples(model: ConversationModel, examples: Examples, share_prefixes: bool = False) -> np.ndarray:
+    """`share_prefixes` pays where neighbouring sources begin alike."""
     scores = np.zeros(len(examples))
     if not len(examples):
         return scores
@@ -20,6 +21,6 @@ def score_examples(model: ConversationModel, examples: Examples) -> np.ndarray:
     load = (examples.source.lengths + examples.target.lengths + fact_tokens + 2)[order].cumsum()
     limit = _COPY_BATCH_TOKENS if model.config.copy else _BATCH_TOKENS
     for chosen in np.split(order, np.flatnonzero(np.diff(load // limit)) + 1):
-        batch = model.batch(examples.take(chosen))
+        batch = model.batch(examples.take(chosen), share_prefixes)
         scores[chosen] = np.bincount(batch.owners.cpu(), model.token_log_probs(batch).double().cpu())
     return scores

@@ -66,10 +66,6 @@ class Checkpoints:
             for broken in damaged:
                 broken.replace(broken.with_suffix(".damaged"))
             return progress
-        if damaged:
-            raise KgdistError(
-                f"every checkpoint in {self._folder} is damaged; restore one, or start again with --overwrite"
-            )
         return None
 
     def weights(self, step: int, verify: bool = True) -> dict[str, Tensor]:

@@ -45,6 +45,7 @@ def _initialise(model: ConversationModel, optimizer: RowOptimizer, settings: dic
             logging.disable(logging.NOTSET)
         # On a CPU it would otherwise compile, for 40 s, a shared-memory op that only inference uses.
         deepspeed.ops.__compatible_ops__ = {}
+        torch.sparse.check_sparse_tensor_invariants.disable()  # the default, which torch warns of until it is chosen
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         return deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
 

@@ -40,20 +40,31 @@ def fixed_settings(config: Config, name: str, variant: Variant, **others: Any) -
     )
 
 
+def has_results(folder: Path) -> bool:
+    return any(folder.glob("checkpoints/step-*")) or (folder / "model").exists()
+
+
+def clear_run(folder: Path) -> None:
+    for name in _OWNED:
+        files.discard(folder / name)
+
+
 def open_run(folder: Path, settings: dict[str, Any], config: Config) -> None:
-    """Start a run in a locked folder, or check that it is the same run."""
+    """Start a run in a locked folder, or check that it is the same run.
+
+    `overwrite` replaces only a different run. A requeued job repeats its flags, and must not start from zero.
+    """
     record = folder / RECORD
     if not record.exists():
         if taken := [name for name in _OWNED if (folder / name).exists()]:
             raise KgdistError(f"{folder} is not a kgdist run, yet holds {taken[0]}; choose another --out")
-    elif config.overwrite or not (any(folder.glob("checkpoints/step-*")) or (folder / "model").exists()):
-        for name in _OWNED:
-            files.discard(folder / name)
     elif changed := differences(files.read_versioned(record, RunRecord).settings, settings):
-        raise KgdistError(
-            f"{folder} was started with other settings: {'; '.join(changed)}. "
-            "Restore them, choose another --out (with --init-from, to build on this run), or pass --overwrite"
-        )
+        if not config.overwrite and has_results(folder):
+            raise KgdistError(
+                f"{folder} was started with other settings: {'; '.join(changed)}. "
+                "Restore them, choose another --out (with --init-from, to build on this run), or pass --overwrite"
+            )
+        clear_run(folder)
     for inner in (folder, folder / "checkpoints", folder / "model"):
         files.sweep(inner)
     files.write_json(record, RunRecord(settings=settings))

@@ -24,7 +24,7 @@ from kgdist.training.checkpoints import Checkpoints, Progress
 from kgdist.training.deepspeed_config import read_deepspeed_file
 from kgdist.training.engine import Engine, Outcome
 from kgdist.training.monitor import Monitor
-from kgdist.training.run_folder import fixed_settings, open_run
+from kgdist.training.run_folder import clear_run, fixed_settings, has_results, open_run
 from kgdist.training.schedule import choose_variant
 from kgdist.training.staging import stage
 from kgdist.training.validation import Validator
@@ -126,8 +126,13 @@ class Trainer:
         stack.enter_context(files.locked(self.folder))
         open_run(self.folder, settings, self.config)
         progress = self.checkpoints.newest_good()
-        if progress is None and (self.folder / "model").exists():
-            raise KgdistError(f"{self.folder} has a model but no checkpoint; choose another --out, or pass --overwrite")
+        if progress is None and has_results(self.folder):
+            if not self.config.overwrite:
+                raise KgdistError(
+                    f"every checkpoint of {self.folder} is damaged or missing; "
+                    "restore one, choose another --out, or start again with --overwrite"
+                )
+            clear_run(self.folder)
         if progress and progress.best_step:
             self._mend_export(progress.best_step)
         return progress or Progress()

@@ -134,6 +134,12 @@ def test_a_score_does_not_depend_on_the_rest_of_the_batch(copy):
     np.testing.assert_allclose(score_examples(model, examples), alone, atol=1e-4)
 
 
+@given(st.integers(0, 1000))
+def test_sharing_prefixes_changes_no_score(seed):
+    model, examples = random_model().eval(), random_examples(seed, count=20, vocabulary=7)
+    np.testing.assert_allclose(score_examples(model, examples, True), score_examples(model, examples), atol=1e-4)
+
+
 @pytest.mark.parametrize("copy", [False, True])
 def test_forward_and_backward_never_read_a_value_on_the_host(copy):
     """On a GPU, each of these would wait for the device."""

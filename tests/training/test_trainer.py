@@ -168,6 +168,14 @@ def test_early_stopping_exports_and_keeps_the_best(tmp_path):
     assert perplexity(load_export(run), data.rows("grounded", "dev")).perplexity == pytest.approx(best)
 
 
+def test_overwrite_replaces_a_different_run_but_continues_the_same_one(toy, tmp_path, capsys):
+    trained(toy, tmp_path, {"train.steps": 6})
+    trained(toy, tmp_path, {"overwrite": True})
+    assert "resuming from step 6" in capsys.readouterr().err
+    trained(toy, tmp_path, {"overwrite": True, "seed": 1, "train.steps": 2})
+    assert len(losses(tmp_path)) == 2
+
+
 def test_checkpoints_by_time(toy, tmp_path):
     trained(toy, tmp_path, {"train.checkpoint_minutes": 1e-9, "train.keep_checkpoints": 20})
     assert len(checkpoints(tmp_path)) == 12
