@@ -5,6 +5,7 @@ python -m benchmarks.prepare_scale --millions 1 10 24
 
 import argparse
 import itertools
+import json
 import subprocess
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ from kgdist.cli.request import columns
 from kgdist.data.dataset import Dataset
 from kgdist.data.readers import read_conversations
 from kgdist.files import remove
+from kgdist.model.storage import load_tensors, save_tensors
 
 
 def watched(*command: object) -> tuple[float, float]:
@@ -43,17 +45,13 @@ def bare_rate(dataset: Dataset, general: list[str]) -> float:
     return len(rows) / (time.perf_counter() - began)
 
 
-def first_batch_at(dataset: Dataset, step: int) -> float:
-    """The only part of a resume that depends on how far the run has come."""
-    from kgdist.cluster.group import join
-    from kgdist.config import load_config
-    from kgdist.training.loader import steps
-    from kgdist.training.schedule import choose_variant
-
-    config, group = load_config(["paper"]), join(60)
-    began = time.perf_counter()
-    next(steps(dataset, choose_variant(config, dataset)[1], config, group, step))
-    return time.perf_counter() - began
+def one_step(data: Path, run: Path, after: int) -> float:
+    """Seconds for `kgdist train` to start, train one step, validate and save. A deep checkpoint is a relabelled one."""
+    if after:
+        [path] = run.glob("checkpoints/*")
+        tensors, note, _ = load_tensors(path)
+        save_tensors(path.with_name(f"step-{after:09d}.safetensors"), tensors, json.loads(note) | {"step": after})
+    return timed(*KGDIST, "train", "--data", data, "--out", run, *settings(f"train.steps={after + 1}")).seconds
 
 
 def main() -> None:
@@ -61,20 +59,16 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark/scale"))
     parser.add_argument("--millions", type=float, nargs="+", default=[1, 10, 24], help="rows, 23 in 24 of them general")
     options = parser.parse_args()
-    table = [
-        ("rows", "seconds", "peak GB", "rows/s", "bare SentencePiece rows/s", "train 1 step, s", "batch of step 5M, s")
-    ]
+    table = [("rows", "seconds", "peak GB", "rows/s", "bare SentencePiece rows/s", "start, s", "resume at step 5M, s")]
     for millions in options.millions:
         remove(options.work)
         unit, data = millions * 1e6 / 24, options.work / "data"
         inputs = write_corpus(options.work, Language(500_000), round(23 * unit), round(unit), round(1.1 * unit))
         seconds, peak = watched(*KGDIST, "prepare", *flags(inputs), "--out", data)
-        start = timed(
-            *KGDIST, "train", "--data", data, "--out", options.work / "run", *settings("train.steps=1")
-        ).seconds
-        bare, deep = bare_rate(Dataset(data), inputs["general"]), first_batch_at(Dataset(data), 5_000_000)
+        start, deep = (one_step(data, options.work / "run", after) for after in (0, 5_000_000))
+        bare = bare_rate(Dataset(data), inputs["general"])
         rates = f"{millions * 1e6 / seconds:,.0f}", f"{bare:,.0f}"
-        table.append((f"{millions:g}M", f"{seconds:.0f}", f"{peak:.1f}", *rates, f"{start:.1f}", f"{deep:.2f}"))
+        table.append((f"{millions:g}M", f"{seconds:.0f}", f"{peak:.1f}", *rates, f"{start:.1f}", f"{deep:.1f}"))
         print(table[-1], flush=True)
     remove(options.work)
     print(hardware(), columns(table), sep="\n")

@@ -7,10 +7,16 @@ from msgspec import Meta, Struct
 MAX_TURNS = 1_000
 MAX_FACTS_PER_ENTITY = 100_000
 
-Name = str | int  # spreadsheets and databases turn ids into numbers
+Name = str | int
+RawName = str | int | float  # spreadsheets and data frames turn ids into numbers, and 12 into 12.0
 
 
-def _as_list(value: Name | list) -> list:
+def _name(value: RawName) -> str:
+    text = str(value).strip()
+    return text[:-2] if text.endswith(".0") and text[:-2].isdecimal() else text
+
+
+def _as_list(value: RawName | list) -> list:
     return value if isinstance(value, list) else [value]
 
 
@@ -36,22 +42,22 @@ class RawConversation(Struct, gc=False):
 
     context: str | Annotated[list[str], Meta(max_length=MAX_TURNS)]
     response: str | None = None
-    id: Name | None = None
-    dialogue_id: Name | None = None
-    author: Name | None = None
+    id: RawName | None = None
+    dialogue_id: RawName | None = None
+    author: RawName | None = None
     references: str | list[str] | None = None
-    entities: Name | list[Name] | None = None
+    entities: RawName | list[RawName] | None = None
     facts: str | Annotated[list[str], Meta(max_length=MAX_FACTS_PER_ENTITY)] | None = None
 
     def clean(self) -> Conversation:
         return Conversation(
             [turn for turn in _as_list(self.context) if turn and not turn.isspace()],
             self.response,
-            self.id,
-            None if self.dialogue_id in (None, "") else str(self.dialogue_id),
-            None if self.author is None else str(self.author),
+            _name(self.id) if isinstance(self.id, float) else self.id,
+            None if self.dialogue_id in (None, "") else _name(self.dialogue_id),
+            None if self.author is None else _name(self.author),
             None if self.references is None else _as_list(self.references),
-            None if self.entities is None else [str(name) for name in _as_list(self.entities)],
+            None if self.entities is None else [_name(name) for name in _as_list(self.entities)],
             None if self.facts is None else [fact for fact in _as_list(self.facts) if fact.strip()],
         )
 
@@ -65,13 +71,13 @@ class Fact(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class RawFact(Struct, gc=False):
-    entity: int | Annotated[str, Meta(pattern=r"\S")]
+    entity: int | float | Annotated[str, Meta(pattern=r"\S")]
     text: str
-    aliases: Name | list[Name] | None = None
+    aliases: RawName | list[RawName] | None = None
 
     def clean(self) -> Fact:
-        aliases = () if self.aliases is None else tuple(map(str, _as_list(self.aliases)))
-        return Fact(str(self.entity).strip(), self.text.strip(), aliases)
+        aliases = () if self.aliases is None else tuple(map(_name, _as_list(self.aliases)))
+        return Fact(_name(self.entity), self.text.strip(), aliases)
 
 
 class Reply(Struct, kw_only=True, omit_defaults=True):

@@ -4,6 +4,7 @@ import argparse
 import atexit
 import contextlib
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -87,6 +88,8 @@ def _fail(message: str, status: int) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = vars(_parser().parse_args(argv))
     command = COMMANDS[arguments["command"]]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's large tensors in huge pages: far fewer page faults
     try:
         # The handlers go in before the slow imports, so that an early signal is not fatal.

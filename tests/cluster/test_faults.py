@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.drill import drill_training
-from tests.helpers import TINY, finish, logged_steps, losses, sets, start_ranks, wait_until
+from tests.helpers import KGDIST, TINY, finish, logged_steps, losses, sets, start_ranks, wait_until
 
 ENDLESS = sets(TINY, {"train.steps": 10**6, "train.patience": 0})
 
@@ -74,6 +74,27 @@ def test_a_damaged_shard_is_named_on_all_ranks(toy, tmp_path):
     shard.write_bytes(content)
     arguments = ["--data", tmp_path / "data", "--out", tmp_path / "run", *sets(TINY, {"train.unigram_start": False})]
     assert all(str(shard) in output for output in finish(start_ranks(2, "train", *arguments), 1))
+
+
+def test_an_error_in_one_ranks_loader_ends_the_job_with_its_cause(toy, tmp_path):
+    copy = shutil.copytree(toy.folder, tmp_path / "1")
+    shutil.copytree(toy.folder, tmp_path / "0")
+    own_copy = ["bash", "-c", 'exec "$@" --data "$0/$RANK"', tmp_path, *KGDIST]
+    ranks = start_ranks(2, "train", "--out", tmp_path / "run", *ENDLESS, program=own_copy)
+    wait_until(lambda: logged_steps(tmp_path / "run") > 3)
+    (copy / "grounded/train-00000.tar").unlink()  # it is opened again for the next pass
+    other, failed = finish(ranks, 1)
+    assert "cannot read the shard" in failed
+    assert "another rank has ended" in other
+
+
+def test_a_signal_stops_generation_with_its_parts_kept(toy, models, tmp_path):
+    arguments = ["--model", models("mtask"), "--data", toy.folder, "--out", tmp_path / "lists"]
+    [job] = start_ranks(1, "generate", *arguments, "--set", "decode.part_size=1")
+    part = wait_until(lambda: next(tmp_path.glob("lists.parts/[0-9]*"), None))
+    job.send_signal(signal.SIGUSR1)
+    assert "finished parts are kept" in finish([job], 75)[0]
+    assert part.exists()
 
 
 @pytest.mark.parametrize("seed", [0, 1])  # on two ranks bit for bit, and on changing numbers of ranks

@@ -11,6 +11,7 @@ import pytest
 
 from kgdist.config import Mix, read_recipe
 from kgdist.data import sources
+from kgdist.data.shards import read_block
 from kgdist.data.streams import Stream
 from kgdist.errors import KgdistError
 from tests.drill import drill_prepare
@@ -32,6 +33,7 @@ SAVED = {
     "bom.jsonl": "\ufeff" + JSONL,
     "crlf.jsonl": JSONL.replace("\n", "\r\n\r\n"),
     "numeric.jsonl": "".join(json.dumps(row | {"entities": [int(row["entities"][0])]}) + "\n" for row in ROWS),
+    "floats.jsonl": "".join(json.dumps(row | {"entities": float(row["entities"][0])}) + "\n" for row in ROWS),
     "packed.jsonl.gz": JSONL,
     "plain.csv": table(),
     "pandas.csv": table(cell=repr),
@@ -269,8 +271,6 @@ def test_the_papers_rules_and_selection(tmp_path):
 
 def test_sorted_input_is_shuffled_across_the_whole_corpus(tmp_path):
     data = prepared(tmp_path, {"prepare.shard_rows": 100, "holdout.rows": 0}, general=numbered(1000))
-    from kgdist.data.shards import read_block
-
     block = read_block(data.shards("general")[0], data.blocks("general")[0])
     places = np.array([int(data.tokenizer.decode(block.target[n].tolist())[5:]) for n in range(len(block))])
     assert np.histogram(places, 4, (0, 1000))[0].min() > 10

@@ -4,9 +4,13 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 
+from kgdist.data.dataset import Dataset, StoredFile
+from kgdist.data.shards import read_block, write_shard
+from kgdist.files import checksum, write_json
 from kgdist.model.export import load_export
 from tests.helpers import (
     BIN,
@@ -82,6 +86,21 @@ def test_any_number_of_ranks_gives_the_one_process_run(sparse, tmp_path, ranks, 
     trained(sparse, tmp_path / "one", settings)
     finish(start_ranks(ranks, "train", "--data", sparse.folder, "--out", tmp_path / "many", *sets(TINY, settings)))
     assert_same_run(tmp_path / "many", tmp_path / "one")
+
+
+def test_shards_of_50_7_and_1_examples_feed_three_ranks(sparse, tmp_path):
+    data = Dataset(shutil.copytree(sparse.folder, tmp_path / "data"))
+    examples = read_block(data.shards("grounded")[0], data.blocks("grounded")[0])
+    names = data.manifest.shards["grounded"] = [f"grounded/{number}.tar" for number in range(3)]
+    shares = enumerate(np.split(np.arange(58), [50, 57]))
+    index = [write_shard(data.folder / names[number], number, [examples.take(share)]) for number, share in shares]
+    np.save(data.folder / "grounded/blocks.npy", np.concatenate(index))
+    for name in (*names, "grounded/blocks.npy"):
+        data.manifest.files[name] = StoredFile((data.folder / name).stat().st_size, checksum(data.folder / name))
+    write_json(data.folder / "manifest.json", data.manifest)
+    trained(data, tmp_path / "one")
+    finish(start_ranks(3, "train", "--data", data.folder, "--out", tmp_path / "three", *sets(TINY)))
+    assert_same_run(tmp_path / "three", tmp_path / "one")
 
 
 @pytest.mark.parametrize("launcher", ["deepspeed", "torchrun", "mpiexec"])
