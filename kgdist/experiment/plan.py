@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kgdist.cluster.identity import identify
 from kgdist.config import Config, read_recipe, updated
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
+from kgdist.model.card import WEIGHTS
+from kgdist.model.storage import recorded_checksum
 from kgdist.progress import notice
+from kgdist.training.deepspeed_config import read_deepspeed_file
 from kgdist.training.schedule import missing_streams
 
 Layers = Sequence[Mapping[str, Any]]
@@ -22,6 +26,10 @@ class System:
     @property
     def run(self) -> Path:
         return Path(self.config.paths.out)
+
+    @property
+    def fingerprint(self) -> str:
+        return recorded_checksum(self.run / "model" / WEIGHTS)
 
     @property
     def title(self) -> str:
@@ -58,6 +66,7 @@ def make_plan(config: Config, overrides: Layers = ()) -> Plan:
     dataset, out = Dataset(config.paths.data), Path(config.paths.out)
     for split in ("dev", "test"):
         dataset.rows(dataset.main_corpus(config.corpus), split)
+    from_deepspeed = read_deepspeed_file(config.paths.deepspeed_config, identify().size).settings
 
     def system(name: str) -> System:
         recipe = read_recipe(config.experiment.recipes[name]) if name in config.experiment.recipes else {}
@@ -73,7 +82,7 @@ def make_plan(config: Config, overrides: Layers = ()) -> Plan:
         own = {"variant": variant, "paths.out": str(out / "runs" / name), "overwrite": False}
         if name in ("copy", "reverse"):
             own["model.copy"] = name == "copy"
-        return System(name, updated(config, recipe, *overrides, own))
+        return System(name, updated(config, recipe, from_deepspeed, *overrides, own))
 
     systems = []
     for name in dict.fromkeys(config.experiment.systems):

@@ -13,12 +13,13 @@ from kgdist.cluster import stop
 from kgdist.config import Corpus
 from kgdist.decoding.generation import load_on_this_rank
 from kgdist.decoding.mert import tune
+from kgdist.decoding.nbest import read_header
 from kgdist.decoding.rerank import Weights, rerank
+from kgdist.errors import KgdistError
 from kgdist.evaluation.bleu import Bleu, bleu_of
 from kgdist.evaluation.metrics import Figures, evaluate
 from kgdist.evaluation.perplexity import Perplexity, perplexity
 from kgdist.experiment.plan import Plan, System
-from kgdist.model.card import WEIGHTS
 from kgdist.progress import notice
 from kgdist.records import Conversation, Reply
 
@@ -61,9 +62,7 @@ def _perplexities(plan: Plan, system: System, control: str) -> dict[str, Perplex
         scored = {corpus: own for corpus, own in rows.items() if any(row.response for row in own)}
         return {corpus: perplexity(export, own, control, plan.config.seed) for corpus, own in scored.items()}
 
-    return _cached(
-        plan, [system.run / "model" / WEIGHTS, plan.dataset.manifest.fingerprint, control], dict[str, Perplexity], work
-    )
+    return _cached(plan, [system.fingerprint, plan.dataset.manifest.fingerprint, control], dict[str, Perplexity], work)
 
 
 def _weights(plan: Plan, system: System) -> Weights:
@@ -88,11 +87,13 @@ def collect(plan: Plan, synthetic: bool = False) -> tuple[Results, dict[str, lis
     config = plan.config
     entries: list[tuple[str, str, list[Reply], dict[str, Perplexity], Weights | None]] = []
     for system, split, control in plan.decodes():
+        if read_header(path := plan.nbest(system, split, control)).model != system.fingerprint:
+            raise KgdistError(f"{path} is from an earlier state of {system.run}; generate again with --overwrite")
         if split == "test":
             notice(f"scoring {system.name}" + (f" with {control}" if control != "none" else ""))
             weights, own = _weights(plan, system), control == "none"
             name, title = (system.name, system.title) if own else (control, f"{system.title}, wrong facts")
-            replies = rerank(plan.nbest(system, split, control), weights)
+            replies = rerank(path, weights)
             entries.append((name, title, replies, _perplexities(plan, system, control), weights))
     rows = entries[0][2]
     constant = best_constant(

@@ -1,7 +1,9 @@
 """Named tensors and a JSON note in one safetensors file, with a checksum over both. Loading runs no code."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import safetensors
@@ -37,16 +39,32 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: object) -> Non
         scratch.chmod(mode)  # safetensors may write through a private temporary file
 
 
-def load_tensors(path: Path, verify: bool = True, prefix: str = "") -> tuple[dict[str, Tensor], bytes, str]:
-    """The tensors whose names start with `prefix`, without it; the note; and the checksum."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise KgdistError(f"{path} is missing")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            checksum, _, note = (file.metadata() or {}).get("kgdist", "").partition(" ")
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            yield file
     except safetensors.SafetensorError as error:
         raise KgdistError(f"{path} is damaged: {error}") from None
+
+
+def _metadata(file: Any) -> tuple[str, str]:
+    checksum, _, note = (file.metadata() or {}).get("kgdist", "").partition(" ")
+    return checksum, note
+
+
+def recorded_checksum(path: Path) -> str:
+    with _opened(path) as file:
+        return _metadata(file)[0]
+
+
+def load_tensors(path: Path, verify: bool = True, prefix: str = "") -> tuple[dict[str, Tensor], bytes, str]:
+    """The tensors whose names start with `prefix`, without it; the note; and the checksum."""
+    with _opened(path) as file:  # opened once: a running job may replace its export at any time
+        checksum, note = _metadata(file)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     if verify and _checksum(tensors, note.encode()) != checksum:
         raise KgdistError(f"{path} is damaged: its checksum is not the recorded one")
     wanted = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -81,7 +81,9 @@ def _translate(document: dict[str, Any], ranks: int) -> DeepSpeedFile:
             dtype = str(section.get("dtype", "bf16")).removeprefix("torch.") if key == "torch_autocast" else key
             if dtype not in _DTYPES:
                 raise ValueError(f"torch_autocast.dtype {dtype} is not bfloat16 or float16")
-            if section.get("enabled"):
+            if section.get("enabled") is False:
+                result.settings["train.precision"] = "fp32"  # unless another section is enabled
+            elif section.get("enabled"):
                 precisions[_DTYPES[dtype]] = key
                 result.loss_scaling = _loss_scaling(section) if key == "fp16" else {}
         elif key == "zero_optimization":

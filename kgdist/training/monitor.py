@@ -106,16 +106,11 @@ class Monitor:
         perplexities = {stream: exp_or_inf(result.loss) for stream, result in losses.items()}
         summaries = [summary.scalar(f"dev_perplexity/{stream}", value) for stream, value in perplexities.items()]
         for number, sample in enumerate(samples, 1):
-            lines = [
-                *(("context", turn) for turn in sample.row.context),
-                ("reply", sample.reply),
-                ("reference", sample.row.response),
-            ]
-            lines += [
-                (f"fact, weight {weight:.2f}", fact)
-                for weight, fact in zip(sample.fact_weights, sample.row.facts or ())
-            ]
-            summaries.append(summary.text(f"samples/{number}", _table(("", "text"), lines)))
+            row = sample.row
+            lines = [("context", turn, "") for turn in row.context]
+            lines += [("reply", sample.reply, ""), ("reference", row.response or "", "")]
+            lines += [("fact", fact, f"{weight:.2f}") for fact, weight in zip(row.facts or (), sample.fact_weights)]
+            summaries.append(summary.text(f"samples/{number}", _table(("", "text", "weight"), lines)))
         rows = [
             {"step": progress.step, "stream": stream, "loss": result.loss, "perplexity": perplexities[stream]}
             | {"tokens": result.tokens, "seconds": round(progress.seconds, 3)}

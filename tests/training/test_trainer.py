@@ -236,7 +236,7 @@ def test_tensorboard_has_what_the_docs_promise(models):
         "memory/host_gb",
     }
     assert set(board.Tags()["scalars"]) >= by_stream | others
-    assert b"fact, weight" in board.Tensors("samples/1/text_summary")[0].tensor_proto.string_val[0]
+    assert b"<td>fact</td>" in board.Tensors("samples/1/text_summary")[0].tensor_proto.string_val[0]
     assert b"model.hidden_size" in board.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
 
 
