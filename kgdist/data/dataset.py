@@ -16,6 +16,7 @@ from kgdist.records import Conversation
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.model"
 FACTS = "facts"
+SHEET = "selection-sheet.csv"
 
 
 class StoredFile(msgspec.Struct):

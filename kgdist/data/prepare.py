@@ -11,24 +11,19 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 from kgdist import files
 from kgdist.cluster.team import Team
-from kgdist.config import Config, Corpus, TokenizerConfig, as_tree, differences
-from kgdist.data import readers, selection, sources, stages
-from kgdist.data.dataset import FACTS, MANIFEST, TOKENIZER, Dataset, InputReport, Manifest, StoredFile
-from kgdist.data.holdout import REASONS, TRAINING_INPUTS, Fate, Planner
+from kgdist.config import Config, TokenizerConfig, as_tree, differences
+from kgdist.data import finishing, readers, selection, sources, stages
+from kgdist.data.dataset import FACTS, MANIFEST, SHEET, TOKENIZER, Dataset, InputReport
+from kgdist.data.holdout import TRAINING_INPUTS, Fate, Planner
 from kgdist.data.shards import BLOCK
-from kgdist.data.stages import Encoded, Piece, Sifted, Workspace
+from kgdist.data.stages import CONVERSATIONS, CORPUS_OF, Encoded, Piece, Sifted, Workspace
 from kgdist.data.tokenizer import Tokenizer, train_tokenizer
 from kgdist.errors import KgdistError
 from kgdist.knowledge.index import build_index
 from kgdist.progress import notice
-
-CONVERSATIONS = ("general", "train", "dev", "test")
-CORPUS_OF: dict[str, Corpus] = {"general": "general", "train": "grounded"}
-SHEET = "selection-sheet.csv"
 
 
 def _recipe(config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -59,10 +54,17 @@ def _already_done(out: Path, recipe: dict[str, Any], overwrite: bool) -> bool:
             )
         for name, stored in manifest.files.items():
             try:
-                files.verify(out / name, stored.checksum)
+                if name != SHEET:  # judges may have filled it in
+                    files.verify(out / name, stored.checksum)
             except KgdistError as error:
                 raise KgdistError(f"{error}; pass --overwrite to prepare the data again") from None
         return True
+    if (
+        SHEET in manifest.files
+        and (out / SHEET).exists()
+        and files.checksum(out / SHEET) != manifest.files[SHEET].checksum
+    ):
+        raise KgdistError(f"--overwrite would delete {out / SHEET}, which has been edited; move it first")
     for path in out.rglob("*"):
         if not path.is_dir() and path.relative_to(out).as_posix() not in (MANIFEST, *manifest.files):
             raise KgdistError(f"--overwrite would delete {path}, which prepare did not write; move it first")
@@ -95,9 +97,10 @@ class _Preparation:
 
         def finish() -> None:
             for name in dict.fromkeys(piece.input for piece in surveyed):
-                report[name] = _report(name, surveyed, list(zip(pieces, sifted)), encoded)
-            self._write_sheet(sample, sifted)
-            self._write_manifest(recipe, tokenizer, vocabulary, blocks, self._write_held_out(pieces, sifted), report)
+                report[name] = finishing.report_on(name, surveyed, list(zip(pieces, sifted)), encoded)
+            finishing.write_sheet(space, sample, sifted)
+            held_out = finishing.write_held_out(space, pieces, sifted)
+            finishing.write_manifest(space, recipe, tokenizer, vocabulary, blocks, held_out, report)
 
         team.on_leader(finish)
 
@@ -122,8 +125,8 @@ class _Preparation:
         for piece in surveyed:
             piece.first = rows[piece.input]
             rows[piece.input] += piece.rows
-        for name in (name for name, count in rows.items() if not count):
-            raise KgdistError(f"no row of --{name} is usable: {_report(name, surveyed, [], []).dropped}")
+        if name := next((name for name, count in rows.items() if not count), None):
+            raise KgdistError(f"no row of --{name} is usable: {finishing.report_on(name, surveyed, [], []).dropped}")
         return [piece for piece in surveyed if piece.rows]
 
     def _plan(self, pieces: list[Piece]) -> tuple[list[int], list[int]]:
@@ -149,7 +152,7 @@ class _Preparation:
         for piece, result in zip(pieces, sifted):
             if piece.input in TRAINING_INPUTS:
                 rows[piece.input] += result.fates[Fate.TRAIN]
-        for name in (name for name, count in rows.items() if not count):
+        if name := next((name for name, count in rows.items() if not count), None):
             raise KgdistError(
                 f"every row of --{name} is held out or repeats a dev or test row; none is left to train on"
             )
@@ -178,93 +181,6 @@ class _Preparation:
 
         indexes = self.team.map(f"writing {CORPUS_OF[name]}", functools.partial(stages.gather, self.space), jobs)
         return np.frombuffer(b"".join(indexes), BLOCK)
-
-    def _write_held_out(self, pieces: list[Piece], sifted: list[Sifted]) -> dict[str, int]:
-        splits: dict[str, list] = {}
-        given = "grounded" if self.config.paths.train else "general"
-        for piece, result in zip(pieces, sifted):
-            for fate, rows in result.held_out.items():
-                splits.setdefault(f"{CORPUS_OF.get(piece.input, given)}/{Fate(fate).name.lower()}", []).extend(rows)
-        splits = {name: rows for name, rows in sorted(splits.items()) if rows}
-        for name, rows in splits.items():
-            numbered = (
-                replace(row, id=f"{Path(name).name}-{n}") if row.id in (None, "") else row for n, row in enumerate(rows)
-            )
-            files.write_bytes(self.space.out / f"{name}.jsonl", files.json_lines(numbered))
-        return {name: len(rows) for name, rows in splits.items()}
-
-    def _write_sheet(self, sample: list[int], sifted: list[Sifted]) -> None:
-        rows = dict(entry for result in sifted for entry in result.sampled)
-        if self.config.paths.answers:
-            known = {selection.sheet_id(number, row) for number, row in rows.items()}
-            for name, where in selection.read_votes(self.config.paths.answers)[1].items():
-                if name not in known:
-                    raise KgdistError(f"{where}: unknown id {name!r}; the sheet was made from other conversations")
-        if sample:
-            files.write_bytes(self.space.out / SHEET, selection.selection_sheet((n, rows[n]) for n in sample))
-
-    def _write_manifest(
-        self,
-        recipe: dict[str, Any],
-        tokenizer: TokenizerConfig,
-        vocabulary: int,
-        blocks: dict[Corpus, np.ndarray],
-        held_out: dict[str, int],
-        report: dict[str, InputReport],
-    ) -> None:
-        out, config = self.space.out, self.config
-        streams: dict[str, int] = {}
-        shards: dict[str, list[str]] = {}
-        for corpus, index in sorted(blocks.items()):
-            files.write_bytes(out / corpus / "blocks.npy", stages.array_bytes(index))
-            shards[corpus] = [stages.shard_name(corpus, number) for number in range(index["shard"].max() + 1)]
-            examples, facts = int(index["examples"].sum()), int(index["facts"].sum())
-            streams |= {f"{corpus}/nofacts": examples, f"{corpus}/reverse": examples}
-            if facts:
-                streams |= {f"{corpus}/facts": examples, f"{corpus}/autoencoder": facts}
-        for folder in (out, *(out / corpus for corpus in blocks)):
-            files.sweep(folder)
-        stored = {
-            path.relative_to(out).as_posix(): StoredFile(path.stat().st_size, files.checksum(path))
-            for path in sorted(out.rglob("*"))
-            if path.is_file() and path != out / MANIFEST
-        }
-        holdout: str = config.holdout.method
-        if holdout == "informative":
-            holdout += ", by judges' answers" if config.paths.answers else ", by scores alone (no judges)"
-        if config.paths.dev and config.paths.test and holdout != "unseen":
-            holdout = "given files"
-        manifest = Manifest(
-            fingerprint=files.fingerprint([stored, tokenizer]),
-            recipe=recipe,
-            tokenizer=tokenizer,
-            knowledge=config.knowledge,
-            vocabulary=vocabulary,
-            holdout=holdout,
-            shards=shards,
-            streams=streams,
-            held_out=held_out,
-            report={name: report[name] for name in (*CONVERSATIONS, "facts") if name in report and report[name].read},
-            files=stored,
-        )
-        files.write_json(out / MANIFEST, manifest)
-
-
-def _report(
-    name: str, surveyed: list[Piece], sifted: list[tuple[Piece, Sifted]], encoded: list[tuple[Piece, Encoded]]
-) -> InputReport:
-    own = [piece for piece in surveyed if piece.input == name]
-    dropped = sum((Counter(piece.dropped) for piece in own), Counter[str]())
-    read = sum(piece.rows for piece in own) + dropped.total()
-    notes = sum((Counter(piece.notes) for piece in own), Counter[str]())
-    notes = sum((Counter(result.notes) for piece, result in encoded if piece.input == name), notes)
-    for fate in Fate:
-        rows = sum(result.fates[fate] for piece, result in sifted if piece.input == name)
-        if rows and fate in REASONS:
-            dropped[REASONS[fate]] += rows
-        elif rows and fate != Fate.TRAIN and name in TRAINING_INPUTS:
-            notes[f"held out for {fate.name.lower()}"] += rows
-    return InputReport(read, read - dropped.total(), dict(sorted(dropped.items())), dict(sorted(notes.items())))
 
 
 def prepare(config: Config, tokenizer: Tokenizer | None = None, alone: bool = False) -> Dataset:
@@ -295,19 +211,24 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None, alone: bool = Fa
                     files.discard(other)
             return work
 
+        def clear() -> None:
+            stack.close()  # NFS will not delete a folder while its lock file is open
+            with contextlib.suppress(OSError):
+                files.discard(folder)
+
         def publish() -> None:
             files.discard(work / "done")  # without `out`, these would vouch for files that are gone
             if out.exists():
                 out.rename(work / "replaced")
             (work / "out").rename(out)
-            files.discard(folder)
+            clear()
 
         work = team.on_leader(claim)
         try:
             _Preparation(Workspace(work, config, uuid.uuid4().hex), team, tokenizer).run(recipe)
         except KgdistError as error:
             if not isinstance(error.__cause__, OSError):  # after a full disk, the finished pieces are worth keeping
-                team.on_leader(lambda: files.discard(folder))
+                team.on_leader(clear)
             raise
         team.on_leader(publish)
     return Dataset(paths.out)

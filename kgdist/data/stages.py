@@ -30,6 +30,9 @@ from kgdist.records import Conversation
 T = TypeVar("T")
 Tally = dict[str, int]
 
+CONVERSATIONS = ("general", "train", "dev", "test")
+CORPUS_OF: dict[str, Corpus] = {"general": "general", "train": "grounded"}
+
 
 class Piece(msgspec.Struct):
     """The usable rows of one chunk of one input."""

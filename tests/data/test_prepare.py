@@ -265,6 +265,10 @@ def test_the_papers_rules_and_selection(tmp_path):
         )
         == 5
     )
+    in_place = answers.replace(data.folder / "selection-sheet.csv")
+    with pytest.raises(KgdistError, match="has been edited"):
+        prepared(tmp_path / "scores", rules | {"overwrite": True}, train=rows, facts=facts, answers=in_place)
+    in_place.rename(answers)
     with pytest.raises(KgdistError, match="sample"):
         prepared(tmp_path / "other", rules | {"seed": 5}, train=rows, facts=facts, answers=answers)
 
