@@ -76,8 +76,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark"))
     parser.add_argument("--opennmt", type=Path, help="an environment with OpenNMT-py")
-    parser.add_argument("--opennmt-batches", type=int, nargs="+", default=[1, 4], help="its best one counts")
-    parser.add_argument("--sources", type=int, default=4)
+    parser.add_argument("--opennmt-batches", type=int, nargs="+", default=[4, 8], help="its best one counts")
+    parser.add_argument("--sources", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -106,7 +106,17 @@ def main() -> None:
     for _ in range(options.rounds):
         for size in options.opennmt_batches if peer else ():
             results[f"OpenNMT-py, batch {size}"].append(peer.search(sources, size))
-        child = timed(sys.executable, "-m", __spec__.name, "--work", work, "--sources", options.sources, "--child")
+        child = timed(
+            sys.executable,
+            "-m",
+            __spec__.name,
+            "--work",
+            work,
+            "--sources",
+            options.sources,
+            "--child",
+            THP_MEM_ALLOC_ENABLE="1",
+        )  # as the `kgdist` command sets it
         per_source, per_token = json.loads(child.output.splitlines()[-1])
         results["kgdist"].append((per_source, child.peak_gb))
         rescoring.append(per_token)

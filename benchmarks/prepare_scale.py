@@ -17,7 +17,7 @@ from benchmarks.workload import Language, write_corpus
 from kgdist.cli.request import columns
 from kgdist.data.dataset import Dataset
 from kgdist.data.readers import read_conversations
-from kgdist.files import remove
+from kgdist.files import remove, write_json
 from kgdist.model.storage import load_tensors, save_tensors
 
 
@@ -54,6 +54,15 @@ def one_step(data: Path, run: Path, after: int) -> float:
     return timed(*KGDIST, "train", "--data", data, "--out", run, *settings(f"train.steps={after + 1}")).seconds
 
 
+def corpus(work: Path, millions: float) -> dict[str, list[str]]:
+    """It is written once and kept."""
+    listing, unit = work / f"{millions:g}M/inputs.json", millions * 1e6 / 24
+    if not listing.exists():
+        sizes = round(23 * unit), round(unit), round(1.1 * unit)
+        write_json(listing, write_corpus(listing.parent, Language(500_000), *sizes))
+    return json.loads(listing.read_text())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark/scale"))
@@ -61,16 +70,15 @@ def main() -> None:
     options = parser.parse_args()
     table = [("rows", "seconds", "peak GB", "rows/s", "bare SentencePiece rows/s", "start, s", "resume at step 5M, s")]
     for millions in options.millions:
-        remove(options.work)
-        unit, data = millions * 1e6 / 24, options.work / "data"
-        inputs = write_corpus(options.work, Language(500_000), round(23 * unit), round(unit), round(1.1 * unit))
+        inputs, data = corpus(options.work, millions), options.work / "data"
         seconds, peak = watched(*KGDIST, "prepare", *flags(inputs), "--out", data)
         start, deep = (one_step(data, options.work / "run", after) for after in (0, 5_000_000))
         bare = bare_rate(Dataset(data), inputs["general"])
         rates = f"{millions * 1e6 / seconds:,.0f}", f"{bare:,.0f}"
         table.append((f"{millions:g}M", f"{seconds:.0f}", f"{peak:.1f}", *rates, f"{start:.1f}", f"{deep:.1f}"))
         print(table[-1], flush=True)
-    remove(options.work)
+        for made in (data, options.work / "run"):
+            remove(made)
     print(hardware(), columns(table), sep="\n")
 
 

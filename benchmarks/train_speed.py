@@ -69,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark"))
     parser.add_argument("--opennmt", type=Path, help="an environment with OpenNMT-py")
-    parser.add_argument("--steps", type=int, default=10, help="timed steps a turn")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps a turn")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", nargs="+", default=[""], help="contestants whose names hold one of these")
     parser.add_argument("--textbook", choices=MIXES, help=argparse.SUPPRESS)
@@ -88,9 +88,10 @@ def main() -> None:
     if options.opennmt:
         peer = OpenNMT(options.opennmt, Dataset(data), options.work)
         contestants["nofacts: OpenNMT-py"] = lambda: peer.train(steps, WARM_UP)
+    else:
+        contestants["nofacts: textbook"] = lambda: textbook_rate("nofacts")
     contestants |= {
         "nofacts: kgdist": lambda: kgdist_rate(data, run, "nofacts", steps),
-        "nofacts: textbook": lambda: textbook_rate("nofacts"),
         "nofacts: kgdist, sampled softmax": lambda: kgdist_rate(
             data, run, "nofacts", steps, "train.softmax_samples=4096"
         ),

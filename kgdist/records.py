@@ -99,6 +99,7 @@ class RawReply(Struct):
     context: str | list[str] = []
     facts: str | list[str] | None = None
     references: str | list[str] | None = None
+    entities: RawName | list[RawName] | None = None
 
     def clean(self) -> Reply:
         return Reply(
@@ -107,4 +108,5 @@ class RawReply(Struct):
             reply=self.reply,
             facts=_as_list(self.facts or []),
             references=[text for text in _as_list(self.references or []) if text.strip()],
+            entities=list(map(_name, _as_list(self.entities or []))),
         )
