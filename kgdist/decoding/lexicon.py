@@ -9,10 +9,9 @@ from torch.nn.functional import pad
 
 from kgdist.data.tokenizer import EOS, Tokenizer
 from kgdist.model.network import ConversationModel
-from kgdist.model.softmax_kernel import TILE_ELEMENTS
+from kgdist.model.softmax_kernel import TILE_ELEMENTS, shifted_exp
 
 BLOCK = 128  # the vocabulary is padded to whole blocks, for `best_in_blocks`
-_LOG2_E = 1 / math.log(2)
 
 
 class Lexicon:
@@ -51,6 +50,5 @@ class Lexicon:
         totals = []
         for weight, bias, tile in zip(self._weight.split(width), self._bias.split(width), logits.split(width)):
             top = torch.addmm(bias, weight, hidden.t(), out=tile).amax(0)
-            powers = torch.add(top * -_LOG2_E, tile, alpha=_LOG2_E, out=scratch[: len(tile)]).exp2_()
-            totals.append(top + powers.sum(0).log())
+            totals.append(top + shifted_exp(tile, top, scratch[: len(tile)]).sum(0).log())
         return logits.t(), -torch.stack(totals).logsumexp(0)

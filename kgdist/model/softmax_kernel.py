@@ -4,6 +4,7 @@ The vocabulary is taken in tiles that stay in cache from the product to its expo
 is kept between steps, since fresh memory costs a page fault for every 4 KiB.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 
 TILE_ELEMENTS = {"cpu": 3 << 20, "cuda": 128 << 20}
 KEPT_ELEMENTS = 256 << 20  # 1 GiB; tiles past it are computed again in the backward pass
+_SCORING_TILE_WIDTH = 2048  # scoring takes its many rows in chunks, or the tiles would be too thin
+_LOG2_E = 1 / math.log(2)
 
 _spare: dict[torch.device, Tensor] = {}
 
@@ -30,6 +33,11 @@ def _product(left: Tensor, right: Tensor, out: Tensor, dtype: torch.dtype, bias:
         return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
     out.copy_(left.to(dtype) @ right.to(dtype))
     return out if bias is None else out.add_(bias)
+
+
+def shifted_exp(logits: Tensor, shift: Tensor, out: Tensor) -> Tensor:
+    """exp(logits - shift), as a power of two, which is the cheaper function."""
+    return torch.add(shift * -_LOG2_E, logits, alpha=_LOG2_E, out=out).exp2_()
 
 
 class _Tiles:
@@ -64,7 +72,7 @@ class _TargetLogProbs(torch.autograd.Function):
             logits = _product(hidden, weight[columns].t(), tiles.space(tile), dtype, bias[columns])
             picked.append(logits.gather(1, tiles.targets_in(logits)))
             maxima.append(logits.amax(1, keepdim=True))
-            sums.append(logits.sub_(maxima[-1]).exp_().sum(1, keepdim=True))
+            sums.append(shifted_exp(logits, maxima[-1], logits).sum(1, keepdim=True))
         shifts = torch.cat(maxima, 1)  # [tokens, tiles]
         normaliser = (shifts + torch.cat(sums, 1).log()).logsumexp(1, keepdim=True)
         if keep:
@@ -84,7 +92,8 @@ class _TargetLogProbs(torch.autograd.Function):
         for tile, columns in enumerate(tiles.columns):
             d_logits = tiles.space(tile)
             if tile >= tiles.kept:
-                _product(hidden, weight[columns].t(), d_logits, dtype, bias[columns]).sub_(shifts[:, tile, None]).exp_()
+                _product(hidden, weight[columns].t(), d_logits, dtype, bias[columns])
+                shifted_exp(d_logits, shifts[:, tile, None], d_logits)
             d_logits.mul_(scales[:, tile, None])
             d_logits.scatter_add_(1, tiles.targets_in(d_logits), upstream * (tiles.target_tile == tile))
             torch.sum(d_logits, 0, out=d_bias[columns])
@@ -100,4 +109,8 @@ def target_log_probs(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tens
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
     with torch.autocast(device, enabled=False):
-        return _TargetLogProbs.apply(hidden.float(), weight, bias, targets, dtype, torch.is_grad_enabled())
+        if torch.is_grad_enabled():
+            return _TargetLogProbs.apply(hidden.float(), weight, bias, targets, dtype, True)
+        rows = TILE_ELEMENTS[device] // _SCORING_TILE_WIDTH
+        chunks = zip(hidden.float().split(rows), targets.split(rows))
+        return torch.cat([_TargetLogProbs.apply(part, weight, bias, own, dtype, False) for part, own in chunks])
