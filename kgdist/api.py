@@ -1,7 +1,7 @@
 """Replies and scores from a trained model, for notebooks and programs. It needs no launcher and no DeepSpeed.
 
 responder = Responder("runs/copy", facts="facts.jsonl")
-responder.reply("What is the phone number of Sino?").text
+responder.reply("What is the phone number of Luna Verde?").text
 """
 
 import itertools
