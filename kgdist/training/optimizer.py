@@ -15,8 +15,17 @@ def _values(gradient: Tensor) -> Tensor:
     return gradient.values() if gradient.is_sparse else gradient
 
 
+def _idle_steps(state: dict[str, Tensor], rows: Tensor) -> Tensor:
+    """How many of their table's steps the rows have sat out. They are noted as moving in this one."""
+    if "moved_at" not in state:
+        state["moved_at"] = state["step"].repeat(len(state["mean"]))
+    idle = state["step"] - state["moved_at"][rows]
+    state["moved_at"][rows] = state["step"] + 1
+    return idle
+
+
 class RowOptimizer(torch.optim.Optimizer):
-    """Lazy Adam moves, and ages the moments of, only those rows of a table that have a gradient.
+    """Lazy Adam reads and moves only those rows of a table that have a gradient.
 
     A parameter without a gradient is left alone. Clipping happens here because DeepSpeed's own
     leaves sparse gradients unscaled.
@@ -50,6 +59,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _adam(self, gradients: Mapping[nn.Parameter, Tensor], rate: float) -> None:
         work, gathered = [], []
+        beta1, beta2 = self.param_groups[0]["betas"]
         for parameter, gradient in gradients.items():
             state = self.state[parameter]
             if not state:
@@ -63,9 +73,13 @@ class RowOptimizer(torch.optim.Optimizer):
                 rows, gradient = gradient.indices()[0][touched], gradient.values().index_select(0, touched)
                 wholes, tensors = tensors, [tensor.index_select(0, rows) for tensor in tensors]
                 gathered += [(whole, rows, part) for whole, part in zip(wholes, tensors)]
+                # Dense Adam would have aged a row's moments while it was idle, and would spread this gradient over
+                # the idle steps to come. Without both, rare words learn ten times more slowly.
+                idle = _idle_steps(state, rows)[:, None]
+                tensors[1].lerp_(gradient, 1 - beta1**idle)
+                tensors[2].mul_(beta2**idle)
             work.append((tensors[0], gradient.to_dense(), *tensors[1:], state["step"]))
         parameters, dense, means, squares, steps = map(list, zip(*work))
-        beta1, beta2 = self.param_groups[0]["betas"]
         adam(
             parameters, dense, means, squares, [], steps,
             fused=True, amsgrad=False, maximize=False, lr=rate, beta1=beta1, beta2=beta2, eps=self._config.epsilon,
