@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 OPENNMT := .venv-opennmt
 
-.PHONY: setup demo test lint benchmark drill
+.PHONY: setup demo test lint benchmark drill gpu-check
 
 setup: $(READY)
 
@@ -36,6 +36,20 @@ $(OPENNMT)/.ready:
 	$(OPENNMT)/bin/pip install --quiet --no-deps OpenNMT-py==3.5.1
 	touch $@
 
+# About 80 minutes on two cores. With DATA, a prepared corpus of real text, it measures quality too.
 benchmark: $(READY) $(OPENNMT)/.ready
 	$(BIN)/python -m benchmarks.train_speed --opennmt $(OPENNMT)
 	$(BIN)/python -m benchmarks.decode_speed --opennmt $(OPENNMT)
+	$(BIN)/python -m benchmarks.data_parallel
+	$(BIN)/python -m benchmarks.chat_latency
+	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.endurance
+	$(BIN)/python -m benchmarks.prepare_scale
+ifdef DATA
+	$(BIN)/python -m benchmarks.time_to_quality --opennmt $(OPENNMT) --data '$(DATA)'
+	$(BIN)/python -m benchmarks.approximations --data '$(DATA)'
+endif
+
+# In an environment of your own that has kgdist[dev] and a CUDA torch: python -m benchmarks.gpu_check
+gpu-check: $(READY)
+	$(BIN)/python -m benchmarks.gpu_check

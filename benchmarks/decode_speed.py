@@ -1,4 +1,4 @@
-"""Beam 200 at paper size against OpenNMT-py, taking turns; then reverse scoring and MERT.
+"""Beam 200 at paper size against OpenNMT-py or the textbook search, taking turns; then reverse scoring and MERT.
 
 python -m benchmarks.decode_speed --opennmt .venv-opennmt
 """
@@ -7,39 +7,60 @@ import argparse
 import json
 import sys
 import time
-from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from benchmarks.harness import KGDIST, hardware, paper_size_data, settings, timed
+from benchmarks.harness import KGDIST, hardware, paper_size_data, take_turns, timed, training
 from benchmarks.opennmt import OpenNMT
 from benchmarks.workload import Language
 from kgdist.cli.request import columns
-from kgdist.config import DecodeConfig
+from kgdist.config import DecodeConfig, load_config
 from kgdist.data.dataset import Dataset
 from kgdist.data.examples import encode_rows
 from kgdist.decoding.nbest import Header, Hypothesis, NBestRow
 from kgdist.files import json_lines
+from kgdist.records import Conversation
 
 BEAM, STEPS = 200, 30  # 29 words and EOS
 
 
-def run_kgdist(work: Path, sources: int) -> None:
-    """Like OpenNMT-py's own clock, this leaves out start-up. Prints seconds a source, and a scored token."""
+def run_kgdist(work: Path, rows: list[Conversation], more: list[str]) -> list[float]:
+    """Like OpenNMT-py's own clock, this leaves out start-up. Seconds a source, and seconds a reverse-scored token."""
     from kgdist.decoding.generation import load_on_this_rank, n_best_row, with_reverse_scores
     from kgdist.decoding.search import Searcher
 
-    rows = Dataset(work / "data").rows("general", "test")[:sources]
     export, reverse = (load_on_this_rank(str(work / name), name == "reverse") for name in ("seq2seq", "reverse"))
-    began = time.perf_counter()
-    config = DecodeConfig(beam_size=BEAM, min_length=STEPS - 1, max_length=STEPS - 1)
-    lists = list(map(n_best_row, rows, Searcher(export.model, export.tokenizer, config).search(rows)))
+    forced = [f"decode.beam_size={BEAM}", f"decode.min_length={STEPS - 1}", f"decode.max_length={STEPS - 1}"]
+    for _ in range(1 if export.model.device.type == "cpu" else 2):  # a GPU's first search sets its libraries up
+        began = time.perf_counter()
+        searcher = Searcher(export.model, export.tokenizer, load_config([], forced + more).decode)
+        lists = list(map(n_best_row, rows, searcher.search(rows)))
     searched = time.perf_counter()
+    if more:
+        return [(searched - began) / len(rows)]
     assert all(len(row.hypotheses) == BEAM for row in with_reverse_scores(reverse, iter(lists)))
     tokens = sum(BEAM * (len(reverse.tokenizer.encode(row.context[-1])) + 1) for row in rows)
-    print(json.dumps([(searched - began) / len(rows), (time.perf_counter() - searched) / tokens]))
+    return [(searched - began) / len(rows), (time.perf_counter() - searched) / tokens]
+
+
+def run_textbook(work: Path, rows: list[Conversation]) -> list[float]:
+    """All sources in one batch; on a GPU, in bf16."""
+    import torch
+
+    from benchmarks.textbook import Textbook, beam_search
+    from kgdist.decoding.generation import load_on_this_rank
+
+    export = load_on_this_rank(str(work / "seq2seq"), reverse=False)
+    device = export.model.device.type
+    model, examples = Textbook(export.model).to(device), encode_rows(rows, export.tokenizer)
+    for _ in range(1 if device == "cpu" else 2):
+        began = time.perf_counter()
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            beam_search(model, examples, BEAM, STEPS - 1).tolist()
+    return [(time.perf_counter() - began) / len(rows)]
 
 
 def time_mert(work: Path, rows: int = 2_000) -> float:
@@ -76,70 +97,43 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark"))
     parser.add_argument("--opennmt", type=Path, help="an environment with OpenNMT-py")
-    parser.add_argument("--opennmt-batches", type=int, nargs="+", default=[4, 8], help="its best one counts")
-    parser.add_argument("--sources", type=int, default=8)
+    parser.add_argument("--opennmt-batches", type=int, nargs="+", default=[8], help="its best one counts")
+    parser.add_argument("--sources", type=int, default=8, help="at most 64")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--approximate", nargs="+", default=["decode.shortlist=8000"], help="settings to time too")
+    parser.add_argument("--child", nargs="*", help=argparse.SUPPRESS)
     options = parser.parse_args()
     work, dataset = options.work, Dataset(paper_size_data(options.work))
-    if options.child:
-        return run_kgdist(work, options.sources)
+    rows = dataset.rows("general", "test")[: options.sources]
+    if options.child is not None:
+        figures = run_textbook(work, rows) if options.child == ["textbook"] else run_kgdist(work, rows, options.child)
+        return print(json.dumps(figures))
     for variant in ("seq2seq", "reverse"):
-        own = settings("train.steps=2")
-        timed(
-            *KGDIST,
-            "train",
-            "--config",
-            "paper",
-            "--data",
-            dataset.folder,
-            "--out",
-            work / variant,
-            "--variant",
-            variant,
-            *own,
-        )
-    sources = encode_rows(dataset.rows("general", "test")[: options.sources], dataset.tokenizer).source
-    peer = options.opennmt and OpenNMT(options.opennmt, dataset, work)
+        timed(*KGDIST, *training(dataset.folder, work / variant, variant, "train.steps=2"))
 
-    results, rescoring = defaultdict(list), []
-    for _ in range(options.rounds):
-        for size in options.opennmt_batches if peer else ():
-            results[f"OpenNMT-py, batch {size}"].append(peer.search(sources, size))
-        child = timed(
-            sys.executable,
-            "-m",
-            __spec__.name,
-            "--work",
-            work,
-            "--sources",
-            options.sources,
-            "--child",
-            THP_MEM_ALLOC_ENABLE="1",
-        )  # as the `kgdist` command sets it
-        per_source, per_token = json.loads(child.output.splitlines()[-1])
-        results["kgdist"].append((per_source, child.peak_gb))
-        rescoring.append(per_token)
+    def child(*words: str) -> tuple[float, ...]:
+        run = timed(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--child", *words)
+        per_source, *per_token = json.loads(run.output.splitlines()[-1])
+        return per_source, run.peak_gb, *per_token
+
+    peers = {"textbook": partial(child, "textbook")}
+    if options.opennmt:
+        search = partial(OpenNMT(options.opennmt, dataset, work).search, encode_rows(rows, dataset.tokenizer).source)
+        peers = {f"OpenNMT-py, batch {size}": partial(search, size) for size in options.opennmt_batches}
+        peers["OpenNMT-py, without huge pages"] = partial(search, options.opennmt_batches[-1], huge_pages=False)
+    ours = {"kgdist": child, ", ".join(["kgdist", *options.approximate]): partial(child, *options.approximate)}
+    results = take_turns(peers | ours, options.rounds)
 
     seconds = {name: median(turn[0] for turn in turns) for name, turns in results.items()}
-    baseline = min((value for name, value in seconds.items() if name != "kgdist"), default=seconds["kgdist"])
-    rows = [("beam 200, 30 steps", "seconds a source", "turns", "ratio", "peak GB")]
+    table = [("beam 200, 30 steps", "seconds a source", "turns", "ratio", "peak GB")]
     for name, turns in results.items():
-        each = " ".join(f"{turn[0]:.2f}" for turn in turns)
-        rows.append(
-            (
-                name,
-                f"{seconds[name]:.2f}",
-                each,
-                f"{baseline / seconds[name]:.2f}",
-                f"{max(turn[1] for turn in turns):.1f}",
-            )
-        )
-    print(hardware(), columns(rows), sep="\n")
-    step = 1e3 * seconds["kgdist"] / (BEAM * (STEPS - 1) + 1)
-    print(f"search: {step:.3f} ms a hypothesis step; rescore: {1e3 * median(rescoring):.3f} ms a scored token")
-    print(f"MERT on 2,000 x 200 hypotheses, start-up and counts included: {time_mert(work):.1f} s")
-    return None
+        each, peak = " ".join(f"{turn[0]:.3g}" for turn in turns), max(turn[1] for turn in turns)
+        ratio = min(seconds[peer] for peer in peers) / seconds[name]
+        table.append((name, f"{seconds[name]:.3g}", each, f"{ratio:.2f}", f"{peak:.1f}"))
+    print(hardware(), columns(table), sep="\n")
+    step, token = seconds["kgdist"] / (BEAM * (STEPS - 1) + 1), median(turn[2] for turn in results["kgdist"])
+    print(f"search: {1e3 * step:.3g} ms a hypothesis step; rescore: {1e3 * token:.3g} ms a scored token")
+    return print(f"MERT on 2,000 x 200 hypotheses, start-up and counts included: {time_mert(work):.1f} s")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """What the benchmarks share: timed child processes, and the paper-size data."""
 
+import json
 import os
 import platform
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +15,8 @@ from benchmarks.workload import Language, write_corpus
 from kgdist.data.dataset import MANIFEST
 
 KGDIST = (sys.executable, "-m", "kgdist")
+# The `kgdist` command asks torch for huge pages, which spares it page faults. The other contestants get them too.
+ENV = os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ def timed(*command: object, **env: str) -> Timed:
     began = time.perf_counter()
     arguments = list(map(str, command))
     with subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | env
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=ENV | env
     ) as child:
         output = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
@@ -42,6 +47,34 @@ def settings(*pairs: str) -> list[str]:
     return [word for pair in pairs for word in ("--set", pair)]
 
 
+def training(data: Path, run: Path, variant: str, *pairs: str, recipe: str = "paper") -> list[object]:
+    """The arguments of `kgdist` that train a run."""
+    return ["train", "--config", recipe, "--data", data, "--out", run, "--variant", variant, *settings(*pairs)]
+
+
+def log_rows(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def step_seconds(rows: Iterable[dict]) -> float:
+    """What these rows of `metrics.jsonl` took, without validation and saves, if every step is logged."""
+    return sum(row["tokens"] / row["tokens_per_second"] for row in rows)
+
+
+def token_rate(rows: list[dict]) -> float:
+    return sum(row["tokens"] for row in rows) / step_seconds(rows)
+
+
+def take_turns(contestants: Mapping[str, Callable[[], tuple]], rounds: int) -> dict[str, list[tuple]]:
+    """A machine's speed wanders, so each round runs every contestant once."""
+    results = defaultdict(list)
+    for _ in range(rounds):
+        for name, contestant in contestants.items():
+            results[name].append(contestant())
+            print(name, results[name][-1], file=sys.stderr)
+    return results
+
+
 def hardware() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
@@ -53,5 +86,5 @@ def paper_size_data(work: Path) -> Path:
     data = work / "data"
     if not (data / MANIFEST).exists():
         inputs = write_corpus(work / "corpus", Language(60_000), 120_000, 10_000, 10_000, words=(13, 13))
-        timed(*KGDIST, "prepare", *flags(inputs), "--out", data, "--config", "paper", *settings("holdout.rows=8"))
+        timed(*KGDIST, "prepare", *flags(inputs), "--out", data, "--config", "paper", *settings("holdout.rows=64"))
     return data

@@ -4,10 +4,10 @@ import json
 import re
 from pathlib import Path
 
-from benchmarks.harness import timed
+from benchmarks.harness import Timed, timed
 from kgdist.config import Mix
 from kgdist.data.dataset import Dataset
-from kgdist.data.examples import Ragged
+from kgdist.data.examples import Ragged, encode_rows
 from kgdist.data.streams import Stream
 
 _MODEL = {
@@ -39,43 +39,57 @@ def write_tokens(path: Path, sequences: Ragged) -> Path:
 
 
 class OpenNMT:
-    def __init__(self, environment: Path, dataset: Dataset, work: Path) -> None:
+    def __init__(self, environment: Path, dataset: Dataset, work: Path, steps: int = 64) -> None:
+        """It gets the examples of kgdist's first `steps` batches, and at least one bucket of them."""
         self._bin, self._work = environment / "bin", work / "opennmt"
         self._work.mkdir(parents=True, exist_ok=True)
-        examples = Stream(dataset, Mix("general", "nofacts"), 0).read(0, 8192)
         vocabulary = self._work / "vocabulary"
         vocabulary.write_text("".join(f"w{token}\t1\n" for token in range(4, dataset.manifest.vocabulary)))
-        corpus = {
-            "path_src": str(write_tokens(self._work / "source", examples.source)),
-            "path_tgt": str(write_tokens(self._work / "target", examples.target)),
+        count = max(_MODEL["bucket_size"], steps * _MODEL["batch_size"])
+        corpora = {
+            "corpus": Stream(dataset, Mix("general", "nofacts"), 0).read(0, count),
+            "valid": encode_rows(dataset.rows("general", "dev"), dataset.tokenizer),
         }
-        self._settings = _MODEL | {
-            "data": {"corpus": corpus},
-            "src_vocab": str(vocabulary),
-            "tgt_vocab": str(vocabulary),
+        data = {
+            name: {
+                "path_src": str(write_tokens(self._work / f"{name}.source", examples.source)),
+                "path_tgt": str(write_tokens(self._work / f"{name}.target", examples.target)),
+            }
+            for name, examples in corpora.items()
         }
+        self._settings = _MODEL | {"data": data, "src_vocab": str(vocabulary), "tgt_vocab": str(vocabulary)}
 
-    def train(self, steps: int, warm_up: int) -> tuple[float, float]:
-        """Target tokens a second after the warm-up, by its own count; and peak memory."""
+    def _train(self, steps: int, huge_pages: bool = True, **more: object) -> tuple[Timed, list[tuple[int, float]]]:
+        """The run, and the target tokens and seconds of each step, by its own count."""
         config = self._work / "config.yaml"
         own = {"train_steps": steps, "report_every": 1, "save_model": str(self._work / "model"), "keep_checkpoint": 1}
-        config.write_text(json.dumps(self._settings | own))
-        run = timed(self._bin / "onmt_train", "-config", config)
-        reports = re.findall(r"bsz: *\d+/ *(\d+)/ *\d+; *\d+/ *(\d+) tok/s", run.output)[warm_up:]
-        return sum(int(tokens) for tokens, _ in reports) / sum(
-            int(tokens) / int(rate) for tokens, rate in reports
-        ), run.peak_gb
+        config.write_text(json.dumps(self._settings | own | more))
+        run = timed(self._bin / "onmt_train", "-config", config, THP_MEM_ALLOC_ENABLE=str(int(huge_pages)))
+        reports = re.findall(r"bsz: *\d+/ *(\d+)/ *\d+; *\d+/ *(\d+) tok/s", run.output)
+        return run, [(int(tokens), int(tokens) / int(rate)) for tokens, rate in reports]
 
-    def search(self, sources: Ragged, batch_size: int) -> tuple[float, float]:
+    def train(self, steps: int, warm_up: int, huge_pages: bool = True) -> tuple[float, float]:
+        """Target tokens a second after the warm-up, and peak memory."""
+        run, reports = self._train(steps, huge_pages)
+        tokens, seconds = map(sum, zip(*reports[warm_up:]))
+        return tokens / seconds, run.peak_gb
+
+    def learn(self, steps: int) -> tuple[float, float]:
+        """The dev perplexity after so many steps, and the seconds that those took."""
+        run, reports = self._train(steps, valid_steps=steps)
+        return float(re.search(r"Validation perplexity: (\S+)", run.output)[1]), sum(seconds for _, seconds in reports)
+
+    def search(self, sources: Ragged, batch_size: int, huge_pages: bool = True) -> tuple[float, float]:
         """Seconds a source for 30 forced steps at beam 200, by its own clock; and peak memory."""
         if not (models := sorted(self._work.glob("model_step_*.pt"))):
             self.train(2, 1)
-            return self.search(sources, batch_size)
+            return self.search(sources, batch_size, huge_pages)
         run = timed(
             *(self._bin / "onmt_translate", "-model", models[-1], "-src", write_tokens(self._work / "input", sources)),
             *("-output", self._work / "output", "-batch_size", batch_size, "-batch_type", "sents", "-report_time"),
             *("-beam_size", 200, "-n_best", 200, "-max_length", 30, "-min_length", 29, "-max_length_ratio", 0),
             *("-length_penalty", "none"),
             TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1",
+            THP_MEM_ALLOC_ENABLE=str(int(huge_pages)),
         )
         return float(re.search(r"Total translation time \(s\): ([\d.]+)", run.output)[1]) / len(sources), run.peak_gb

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 from kgdist.data.examples import Examples, Ragged
-from kgdist.data.tokenizer import BOS, EOS, PAD
+from kgdist.data.tokenizer import BOS, EOS, PAD, SPECIALS
 from kgdist.model.network import ConversationModel
 
 
@@ -70,3 +70,22 @@ class Textbook(nn.Module):
         )
         logits = self.output(self.decoder(self.target_table(inputs), self.first_state(examples))[0])
         return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PAD)
+
+
+@torch.inference_mode()
+def beam_search(model: Textbook, examples: Examples, beam: int, words: int) -> Tensor:
+    """The scores [examples, beam] of replies of a forced length, by `log_softmax` and a flat `topk`."""
+    state = model.first_state(examples)  # [layers, hypotheses, hidden]
+    scores = torch.zeros(len(examples), 1, device=state.device)
+    tokens = torch.full((len(examples), 1), BOS, device=state.device)
+    for step in range(words + 1):
+        states, state = model.decoder(model.target_table(tokens[:, -1:]), state)
+        log_probs = model.output(states).float().log_softmax(2).view(*scores.shape, -1)
+        if step < words:
+            log_probs[..., :SPECIALS] = -torch.inf
+            size, sums = log_probs.shape[2], (scores[..., None] + log_probs).flatten(1)
+            firsts = torch.arange(len(scores), device=state.device)[:, None] * scores.shape[1]
+            scores, best = sums.topk(min(beam, sums.shape[1]))
+            origins = (firsts + best // size).flatten()
+            state, tokens = state[:, origins], torch.cat([tokens[origins], (best % size).view(-1, 1)], 1)
+    return (scores + log_probs[..., EOS]).sort(descending=True).values
