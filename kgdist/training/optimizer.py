@@ -1,7 +1,7 @@
 """Clipping and Adam for a model whose tables have gradients by row."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from kgdist.config import TrainConfig
+
+_ELEMENTS_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 30}  # a CPU keeps so many in cache through all of Adam's passes
 
 
 def _values(gradient: Tensor) -> Tensor:
@@ -58,35 +60,48 @@ class RowOptimizer(torch.optim.Optimizer):
             self._adam(gradients, rate)
 
     def _adam(self, gradients: Mapping[nn.Parameter, Tensor], rate: float) -> None:
-        work, gathered = [], []
-        beta1, beta2 = self.param_groups[0]["betas"]
+        whole = []
         for parameter, gradient in gradients.items():
             state = self.state[parameter]
             if not state:
                 state.update(
                     step=parameter.new_zeros(()), mean=torch.zeros_like(parameter), square=torch.zeros_like(parameter)
                 )
-            tensors = [parameter, state["mean"], state["square"]]
             if gradient.is_sparse and self._config.optimizer == "lazy_adam":
-                # Rows of zeros do not count, or the result would depend on how the table was reduced.
-                touched = gradient.values().abs().amax(1).nonzero()[:, 0]
-                rows, gradient = gradient.indices()[0][touched], gradient.values().index_select(0, touched)
-                wholes, tensors = tensors, [tensor.index_select(0, rows) for tensor in tensors]
-                gathered += [(whole, rows, part) for whole, part in zip(wholes, tensors)]
-                # Dense Adam would have aged a row's moments while it was idle, and would spread this gradient over
-                # the idle steps to come. Without both, rare words learn ten times more slowly.
-                idle = _idle_steps(state, rows)[:, None]
-                tensors[1].lerp_(gradient, 1 - beta1**idle)
-                tensors[2].mul_(beta2**idle)
-            work.append((tensors[0], gradient.to_dense(), *tensors[1:], state["step"]))
-        parameters, dense, means, squares, steps = map(list, zip(*work))
+                count = max(1, _ELEMENTS_AT_ONCE[parameter.device.type] // parameter.shape[1])
+                for rows, values in zip(gradient.indices()[0].split(count), gradient.values().split(count)):
+                    self._move_rows(parameter, rows, values, rate)
+                state["step"] += 1
+            else:
+                whole.append((parameter, gradient.to_dense(), state["mean"], state["square"], state["step"]))
+        self._move(whole, rate)
+
+    def _move_rows(self, table: nn.Parameter, rows: Tensor, gradient: Tensor, rate: float) -> None:
+        state, (beta1, beta2) = self.state[table], self.param_groups[0]["betas"]
+        # Rows of zeros do not count, or the result would depend on how the table was reduced.
+        touched = gradient.abs().amax(1).nonzero()[:, 0]
+        if len(touched) < len(rows):
+            rows, gradient = rows[touched], gradient.index_select(0, touched)
+        wholes = table, state["mean"], state["square"]
+        weights, mean, square = parts = [tensor.index_select(0, rows) for tensor in wholes]
+        # Dense Adam would have aged a row's moments while it was idle, and would spread this gradient over
+        # the idle steps to come. Without both, rare words learn several times more slowly.
+        idle = _idle_steps(state, rows)[:, None]
+        mean.lerp_(gradient, 1 - beta1**idle)
+        square.mul_(beta2**idle)
+        self._move([(weights, gradient, mean, square, state["step"].clone())], rate)
+        for tensor, part in zip(wholes, parts):
+            tensor.index_copy_(0, rows, part)
+
+    def _move(self, work: Sequence[tuple[Tensor, ...]], rate: float) -> None:
+        """Adam on each (weights, gradient, mean, square, step), in place."""
+        weights, gradients, means, squares, steps = ([entry[place] for entry in work] for place in range(5))
+        beta1, beta2 = self.param_groups[0]["betas"]
         adam(
-            parameters, dense, means, squares, [], steps,
+            weights, gradients, means, squares, [], steps,
             fused=True, amsgrad=False, maximize=False, lr=rate, beta1=beta1, beta2=beta2, eps=self._config.epsilon,
             weight_decay=self._config.weight_decay, decoupled_weight_decay=True,
         )  # fmt: skip
-        for whole, rows, part in gathered:
-            whole.index_copy_(0, rows, part)
 
     def tensors(self) -> dict[str, Tensor]:
         state: Any = self.state
