@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -59,8 +59,20 @@ def _alive(process: psutil.Process) -> bool:
         return False
 
 
+def _orphaned(launchers: list[psutil.Process]) -> bool:
+    """Whether `deepspeed` died before this rank began, and left its inner launcher to init.
+
+    On one host, it gives that launcher `--enable_each_rank_log` and no `--node_rank`.
+    """
+    with suppress(psutil.Error):
+        options = {word.partition("=")[0] for word in launchers[-1].cmdline()}
+        started_by_deepspeed = {"deepspeed.launcher.launch", "--enable_each_rank_log"} <= options
+        return started_by_deepspeed and "--node_rank" not in options and launchers[-1].ppid() == 1
+    return False
+
+
 def _watch(launchers: list[psutil.Process]) -> None:
-    while all(map(_alive, launchers)):
+    while all(map(_alive, launchers)) and not _orphaned(launchers):
         time.sleep(0.2)
     _request(signal.SIGTERM)
     notice("kgdist: the launcher is gone; stopping")

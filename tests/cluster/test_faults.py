@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from tests.drill import drill_training
+from tests.drill import drill_training, gone, launch
 from tests.helpers import KGDIST, TINY, finish, logged_steps, losses, sets, start_ranks, wait_until
 
 ENDLESS = sets(TINY, {"train.steps": 10**6, "train.patience": 0})
@@ -48,6 +48,23 @@ def test_a_signal_during_start_up_is_not_missed(toy, tmp_path):
     wait_until(lambda: any("libtorch" in mapped.path for mapped in psutil.Process(ranks[1].pid).memory_maps()))
     ranks[1].send_signal(signal.SIGUSR1)
     assert saved_step(finish(ranks, 75), tmp_path) == 1
+
+
+def test_no_rank_outlives_a_launcher_killed_before_the_ranks_began(toy, tmp_path):
+    with launch("deepspeed", 1, ["--data", toy.folder, "--out", tmp_path, *ENDLESS]) as job:
+        [inner] = wait_until(lambda: [one for one in job.children() if "deepspeed.launcher.launch" in one.cmdline()])
+        job.kill()
+        job.wait()
+        family = [inner, *wait_until(lambda: [one for one in inner.children() if "--data" in one.cmdline()])]
+        try:
+            if inner.ppid() != 1:
+                pytest.skip("a subreaper adopts orphans here")
+            wait_until(lambda: gone(family), 60)
+        finally:
+            for process in family:
+                if not gone([process]):
+                    process.kill()
+        assert "the launcher is gone" in job.stdout.read()
 
 
 def test_a_dead_rank_ends_the_job(toy, tmp_path):
