@@ -121,6 +121,7 @@ class TrainConfig(Section, frozen=True):
     clip_norm: Amount = 5.0
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     softmax_samples: Count = 0
+    cuda_graphs: bool = False
     validate_every: Positive = 500
     validation_rows: Positive = 5_000
     patience: Count = 5
@@ -141,6 +142,8 @@ class DecodeConfig(Section, frozen=True):
     max_tokens: Annotated[int, Meta(ge=0, le=10_000)] = 0
     length_bonus: Annotated[float, Meta(ge=-1e6, le=1e6)] = 0.0
     block_ngrams: Count = 0
+    shortlist: Count = 0
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     top_k: Positive = 10
     top_p: Annotated[float, Meta(gt=0, le=1)] = 0.9
     temperature: Annotated[float, Meta(gt=0, le=100)] = 1.0

@@ -13,6 +13,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    torch.backends.cudnn.allow_tf32 = False  # or fp32 would not be fp32
+    return torch.device(request.param, 0 if request.param == "cuda" else None)
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return write_toy_corpus(tmp_path_factory.mktemp("corpus"), venues=600)

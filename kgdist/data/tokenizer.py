@@ -79,6 +79,10 @@ class Tokenizer:
     def _pieces(self) -> list[str]:
         return self.processor.id_to_piece(list(range(len(self))))
 
+    def frequent(self, count: int) -> np.ndarray:
+        """Flags the first ids, which are the commonest tokens, and the single characters, which BPE puts last."""
+        return (np.arange(len(self)) < count) | np.array([len(piece) == 1 for piece in self._pieces])
+
     @functools.cached_property
     def starts_word(self) -> np.ndarray:
         return np.array([piece.startswith(_WORD_START) for piece in self._pieces])

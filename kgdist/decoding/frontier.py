@@ -8,7 +8,7 @@ from torch import Tensor
 from kgdist.config import DecodeConfig
 from kgdist.data.examples import Examples
 from kgdist.data.tokenizer import BOS, EOS
-from kgdist.decoding.lexicon import Lexicon
+from kgdist.decoding.lexicon import Lexicons
 from kgdist.model.copying import mix_vocabulary
 from kgdist.model.network import ConversationModel
 
@@ -20,10 +20,13 @@ def _forbid(logits: Tensor, rows: Tensor, tokens: Tensor) -> None:
 
 
 class Frontier:
-    """K hypotheses for each of B sources. Both numbers change as the search goes on."""
+    """K hypotheses for each of B sources. Both numbers change as the search goes on.
 
-    def __init__(self, model: ConversationModel, lexicon: Lexicon, config: DecodeConfig, examples: Examples) -> None:
-        self._model, self._lexicon, self._config = model, lexicon, config
+    Tokens are places in the batch's lexicon; `said` gives their ids.
+    """
+
+    def __init__(self, model: ConversationModel, lexicons: Lexicons, config: DecodeConfig, examples: Examples) -> None:
+        self._model, self._lexicon, self._config = model, lexicons.of(examples), config
         self._state = model.start(model.batch(examples))
         self.sources = torch.arange(len(examples), device=model.device)  # [B]
         self.tokens = torch.full((len(examples), 1, 1), BOS, device=model.device)  # [B, K, 1 + steps]
@@ -34,11 +37,11 @@ class Frontier:
 
         What the rules forbid is -inf. Adding the two is left to the caller, who needs only a few of the sums.
         """
-        self._state, hidden, pointer = self._model.advance(self._state, self.tokens[..., -1])
-        rows, offsets = self._lexicon.logits(hidden.flatten(0, 1))
+        self._state, hidden, pointer = self._model.advance(self._state, self._lexicon.ids[self.tokens[..., -1]])
+        rows, offsets = self._lexicon.logits(hidden, self.sources)
         logits, offsets = rows.unflatten(0, hidden.shape[:2]), offsets.view(hidden.shape[:2])
         if pointer is not None and self._state.memory:
-            mix_vocabulary(logits, offsets, pointer, self._state.memory)
+            mix_vocabulary(logits, offsets, pointer, self._lexicon.places[self._state.memory.tokens])
         self._apply_rules(rows, self.tokens.flatten(0, 1), self._words.flatten())
         return logits, offsets
 
@@ -59,6 +62,10 @@ class Frontier:
             grams = tokens[:, 1:].unfold(1, n, 1)  # [rows, grams, n]
             row, gram = (grams[..., :-1] == tokens[:, None, tokens.shape[1] - n + 1 :]).all(2).nonzero().unbind(1)
             logits[row, grams[row, gram, -1]] = -math.inf
+
+    def said(self, marked: Tensor) -> list[list[int]]:
+        """The token ids of the hypotheses marked in [B, K]."""
+        return self._lexicon.ids[self.tokens[marked][:, 1:]].tolist()
 
     def extend(self, kept: Tensor, origins: Tensor, tokens: Tensor) -> None:
         """Go on with the sources `kept` [B']: hypothesis `origins[b, k]` of each says `tokens[b, k]`."""

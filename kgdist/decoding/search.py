@@ -15,7 +15,7 @@ from kgdist.config import DecodeConfig
 from kgdist.data.examples import Examples, encode_rows
 from kgdist.data.tokenizer import EOS, Tokenizer
 from kgdist.decoding.frontier import Frontier
-from kgdist.decoding.lexicon import BLOCK, Lexicon
+from kgdist.decoding.lexicon import BLOCK, Lexicons
 from kgdist.errors import KgdistError
 from kgdist.model.network import ConversationModel
 from kgdist.records import Conversation
@@ -72,7 +72,7 @@ class Searcher:
         if config.max_tokens < config.min_length:
             raise KgdistError(f"decode.max_tokens ({config.max_tokens}) is below decode.min_length")
         self._tokenizer, self._config, self._seed = tokenizer, config, seed
-        self._start = functools.partial(Frontier, model, Lexicon(model, tokenizer), config)
+        self._start = functools.partial(Frontier, model, Lexicons(model, tokenizer, config), config)
         self.width = {"beam": config.beam_size, "greedy": 1}.get(config.method, config.samples)
         self._batch_size = config.batch_size or max(1, min(64, _HYPOTHESES_AT_ONCE[model.device.type] // self.width))
 
@@ -94,7 +94,7 @@ class Searcher:
     def _collect(self, frontier: Frontier, ending: Tensor, scores: Tensor, lists: list[_NBest]) -> list[int]:
         """File the hypotheses marked in `ending` [B, K]; return their sources."""
         sources = frontier.sources[ending.nonzero()[:, 0]].tolist()
-        for source, tokens, score in zip(sources, frontier.tokens[ending][:, 1:].tolist(), scores[ending].tolist()):
+        for source, tokens, score in zip(sources, frontier.said(ending), scores[ending].tolist()):
             lists[source].add(Finished(self._tokenizer.decode(tokens), score, tokens))
         return sources
 

@@ -134,10 +134,13 @@ def mix_targets(generated: Tensor, pointer: Tensor, tokens: Tensor, targets: Ten
     return (pointer + ways).logsumexp(1)
 
 
-def mix_vocabulary(logits: Tensor, offsets: Tensor, pointer: Tensor, memory: TokenMemory) -> None:
-    """The same for every word, in place: log P is `logits` [B, Q, vocabulary] plus `offsets` [B, Q]."""
-    tokens = memory.tokens[:, None].expand(-1, pointer.shape[1], -1)
-    first = (memory.tokens[:, :, None] == memory.tokens[:, None]).byte().argmax(2)[:, None].expand_as(tokens)
+def mix_vocabulary(logits: Tensor, offsets: Tensor, pointer: Tensor, copyable: Tensor) -> None:
+    """The same for every word, in place: log P is `logits` [B, Q, words] plus `offsets` [B, Q].
+
+    `copyable` [B, M] says which of the words each memory token is.
+    """
+    tokens = copyable[:, None].expand(-1, pointer.shape[1], -1)
+    first = (copyable[:, :, None] == copyable[:, None]).byte().argmax(2)[:, None].expand_as(tokens)
     copied = torch.zeros_like(pointer[..., 1:]).scatter_add_(2, first, pointer[..., 1:].exp()).gather(2, first)
     offsets += pointer[..., 0]
     logits.scatter_(2, tokens, torch.logaddexp(logits.gather(2, tokens), copied.log() - offsets[..., None]))

@@ -13,7 +13,7 @@ from torch import Tensor
 TILE_ELEMENTS = {"cpu": 3 << 20, "cuda": 128 << 20}
 KEPT_ELEMENTS = 256 << 20  # 1 GiB; tiles past it are computed again in the backward pass
 _SCORING_TILE_WIDTH = 2048  # scoring takes its many rows in chunks, or the tiles would be too thin
-_LOG2_E = 1 / math.log(2)
+LOG2_E = 1 / math.log(2)
 
 _spare: dict[torch.device, Tensor] = {}
 
@@ -27,7 +27,7 @@ def _borrow(elements: int, device: torch.device) -> Tensor:
     return buffer
 
 
-def _product(left: Tensor, right: Tensor, out: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+def product(left: Tensor, right: Tensor, out: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     """A product in `dtype` into an fp32 `out`."""
     if dtype == torch.float32:
         return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
@@ -35,9 +35,9 @@ def _product(left: Tensor, right: Tensor, out: Tensor, dtype: torch.dtype, bias:
     return out if bias is None else out.add_(bias)
 
 
-def shifted_exp(logits: Tensor, shift: Tensor, out: Tensor) -> Tensor:
+def _shifted_exp(logits: Tensor, shift: Tensor, out: Tensor) -> Tensor:
     """exp(logits - shift), as a power of two, which is the cheaper function."""
-    return torch.add(shift * -_LOG2_E, logits, alpha=_LOG2_E, out=out).exp2_()
+    return torch.add(shift * -LOG2_E, logits, alpha=LOG2_E, out=out).exp2_()
 
 
 class _Tiles:
@@ -57,7 +57,8 @@ class _Tiles:
         return self.target_column.clamp(max=space.shape[1] - 1)
 
     def release(self) -> None:
-        _spare[self.buffer.device] = self.buffer
+        if self.buffer.is_cpu:  # CUDA's allocator keeps memory by itself, and a graph must own what it writes to
+            _spare[self.buffer.device] = self.buffer
         del self.buffer
 
 
@@ -69,10 +70,10 @@ class _TargetLogProbs(torch.autograd.Function):
         tiles = _Tiles(hidden, len(weight), targets, keep)
         picked, maxima, sums = [], [], []
         for tile, columns in enumerate(tiles.columns):
-            logits = _product(hidden, weight[columns].t(), tiles.space(tile), dtype, bias[columns])
+            logits = product(hidden, weight[columns].t(), tiles.space(tile), dtype, bias[columns])
             picked.append(logits.gather(1, tiles.targets_in(logits)))
             maxima.append(logits.amax(1, keepdim=True))
-            sums.append(shifted_exp(logits, maxima[-1], logits).sum(1, keepdim=True))
+            sums.append(_shifted_exp(logits, maxima[-1], logits).sum(1, keepdim=True))
         shifts = torch.cat(maxima, 1)  # [tokens, tiles]
         normaliser = (shifts + torch.cat(sums, 1).log()).logsumexp(1, keepdim=True)
         if keep:
@@ -92,14 +93,14 @@ class _TargetLogProbs(torch.autograd.Function):
         for tile, columns in enumerate(tiles.columns):
             d_logits = tiles.space(tile)
             if tile >= tiles.kept:
-                _product(hidden, weight[columns].t(), d_logits, dtype, bias[columns])
-                shifted_exp(d_logits, shifts[:, tile, None], d_logits)
+                product(hidden, weight[columns].t(), d_logits, dtype, bias[columns])
+                _shifted_exp(d_logits, shifts[:, tile, None], d_logits)
             d_logits.mul_(scales[:, tile, None])
             d_logits.scatter_add_(1, tiles.targets_in(d_logits), upstream * (tiles.target_tile == tile))
             torch.sum(d_logits, 0, out=d_bias[columns])
             d_logits = d_logits.to(dtype)
-            d_hidden += _product(d_logits, weight[columns], part, dtype)
-            _product(d_logits.t(), hidden, d_weight[columns], dtype)
+            d_hidden += product(d_logits, weight[columns], part, dtype)
+            product(d_logits.t(), hidden, d_weight[columns], dtype)
         tiles.release()
         return d_hidden, d_weight, d_bias, None, None, None
 

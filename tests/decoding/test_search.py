@@ -1,5 +1,6 @@
 import itertools
 from collections import Counter
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -8,12 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from benchmarks.textbook import Textbook, beam_search
 from kgdist.config import DecodeConfig, TokenizerConfig
 from kgdist.data.examples import Examples, Ragged, encode_rows
 from kgdist.data.tokenizer import EOS, SPECIALS, train_tokenizer
-from kgdist.decoding.lexicon import BLOCK
+from kgdist.decoding.lexicon import BLOCK, Lexicons
 from kgdist.decoding.search import Searcher, best_in_blocks
 from kgdist.model.scoring import score_examples
+from kgdist.model.softmax_kernel import TILE_ELEMENTS
 from kgdist.records import Conversation
 from tests.helpers import random_model
 
@@ -34,8 +37,8 @@ def search(model, tokenizer, n_best=None, **settings):
 
 @pytest.mark.parametrize("copy", [False, True])
 @pytest.mark.parametrize(("shortest", "n_best"), [(1, 340), (1, 7), (3, 1)])
-def test_a_wide_beam_equals_exhaustive_search(copy, shortest, n_best):
-    model = random_model(1, len(WORDS), copy=copy)
+def test_a_wide_beam_equals_exhaustive_search(device, copy, shortest, n_best):
+    model = random_model(1, len(WORDS), copy=copy).to(device)
     every = [
         list(tokens)
         for length in range(shortest, 5)
@@ -64,6 +67,48 @@ def test_lists_are_unique_within_their_limits_scored_as_forced_and_the_same_in_a
         np.testing.assert_allclose(
             [one.log_prob for one in found], forced(model, SUBWORDS, row, [one.tokens for one in found]), atol=1e-4
         )
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_shortlist_searches_a_model_that_has_only_the_frequent_words_and_the_sources_own(device, copy):
+    letters = train_tokenizer(Counter("abcdefgh"), TokenizerConfig("word", 20))
+    rows = [Conversation(["h a"], facts=["f"]), Conversation(["b"]), Conversation(["g e"], facts=["h", "c"])]
+    model, config = random_model(6, len(letters), copy=copy).eval(), DecodeConfig(beam_size=20, max_length=3)
+    together = Searcher(model.to(device), letters, replace(config, shortlist=SPECIALS + 2)).search(rows)
+    for row, found in zip(rows, together):
+        own = letters.encode(" ".join([*row.context, *(row.facts or ())]))
+        narrow = deepcopy(model)
+        narrow.output_bias.data[np.setdiff1d(np.arange(SPECIALS + 2, len(letters)), own)] = -1e4
+        [expected] = Searcher(narrow, letters, config).search([row])
+        expected = [one for one in expected if one.log_prob > -1e3]
+        assert [one.text for one in found] == [one.text for one in expected]
+        assert [one.log_prob for one in found] == pytest.approx([one.log_prob for one in expected], abs=1e-4)
+
+
+def test_a_shortlist_of_subwords_keeps_the_single_characters():
+    kept = {SUBWORDS.processor.id_to_piece(int(token)) for token in np.flatnonzero(SUBWORDS.frequent(0))}
+    assert kept == {"a", "b", "▁"}
+
+
+@pytest.mark.parametrize(
+    ("precision", "shift", "tolerance"),
+    [*(("fp32", n, 1e-4) for n in (-200, 0, 200)), ("bf16", 0, 0.05), ("fp16", 0, 0.01)],
+)
+def test_the_lexicons_scores_equal_log_softmax(monkeypatch, precision, shift, tolerance):
+    monkeypatch.setitem(TILE_ELEMENTS, "cpu", 1)
+    model, hidden = random_model(7, len(SUBWORDS)).requires_grad_(False), torch.randn(2, 3, 12)
+    model.output_bias += shift
+    lexicon = Lexicons(model, SUBWORDS, DecodeConfig(precision=precision)).of(encode_rows(ROWS[:2], SUBWORDS))
+    logits, offsets = lexicon.logits(hidden, torch.arange(2))
+    expected = torch.nn.functional.linear(hidden.flatten(0, 1), *model.output_layer).log_softmax(1)
+    torch.testing.assert_close((logits + offsets[:, None])[:, : len(SUBWORDS)], expected, atol=tolerance, rtol=0)
+
+
+def test_the_textbooks_search_finds_the_same_list():
+    model = random_model(8, len(WORDS)).eval()
+    expected = beam_search(Textbook(model), encode_rows(ROWS, WORDS), 6, 3)
+    for found, scores in zip(search(model, WORDS, beam_size=6, min_length=3, max_length=3), expected):
+        assert [one.log_prob for one in found] == pytest.approx(scores.tolist(), abs=1e-4)
 
 
 def test_stopping_early_loses_nothing():
