@@ -156,6 +156,7 @@ class Batch:
     bags: Bags | None = None
     copyable: Copyable | None = None
     candidates: Candidates | None = None
+    weights: Tensor | None = None  # [target tokens]: in a padded batch, 0 for the filler
 
     def __len__(self) -> int:
         return len(self.inputs.order)
@@ -176,6 +177,18 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         return self if device.type == "cpu" else _moved(self, device)
+
+    def leaves(self) -> list[Any]:
+        """Its tensors and sizes, in a fixed order."""
+        return _leaves(self)
+
+
+def _leaves(value: Any) -> list[Any]:
+    return (
+        [leaf for field in fields(value) for leaf in _leaves(getattr(value, field.name))]
+        if is_dataclass(value)
+        else [value]
+    )
 
 
 def _moved(value: Any, device: torch.device) -> Any:

@@ -83,6 +83,9 @@ def tuned_layer(layer: Any, inputs: Tensor, rows: Tensor | None, sizes: list[int
 
 def library_layer(layer: Any, inputs: Tensor, rows: Tensor | None, sizes: list[int], initial: Tensor) -> Tensor:
     """The same through `nn.GRU`, which on a GPU is cuDNN. Like the tuned layer, it keeps its state in fp32."""
-    packed = PackedSequence((inputs if rows is None else inputs.index_select(0, rows)).float(), torch.tensor(sizes))
+    inputs = (inputs if rows is None else inputs.index_select(0, rows)).float()
+    initial = initial.float()[None].contiguous()
     with torch.autocast(inputs.device.type, enabled=False):
-        return layer(packed, initial.float()[None].contiguous())[0].data
+        if sizes[0] == sizes[-1]:  # padded; cuDNN then needs no lengths from the host
+            return layer(inputs.unflatten(0, (len(sizes), -1)), initial)[0].flatten(0, 1)
+        return layer(PackedSequence(inputs, torch.tensor(sizes)), initial)[0].data

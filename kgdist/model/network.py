@@ -139,7 +139,8 @@ class ConversationModel(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """The loss, summed over target tokens: only the caller knows how many the global batch has."""
-        return -self.token_log_probs(batch).sum()
+        log_probs = self.token_log_probs(batch)
+        return -(log_probs if batch.weights is None else log_probs * batch.weights).sum()
 
     @torch.no_grad()
     def fact_weights(self, examples: Examples) -> list[list[float]]:

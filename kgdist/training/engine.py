@@ -18,6 +18,8 @@ from kgdist.config import Config
 from kgdist.errors import KgdistError
 from kgdist.model.network import ConversationModel
 from kgdist.training.deepspeed_config import DeepSpeedFile
+from kgdist.training.exchange import Exchange
+from kgdist.training.graphs import GraphedModel
 from kgdist.training.loader import Step
 from kgdist.training.optimizer import RowOptimizer
 from kgdist.training.schedule import learning_rate
@@ -35,7 +37,7 @@ class Outcome:
         return math.isfinite(self.gradient_norm)
 
 
-def _initialise(model: ConversationModel, optimizer: RowOptimizer, settings: dict[str, Any], group: Group) -> Any:
+def _initialise(model: torch.nn.Module, optimizer: RowOptimizer, settings: dict[str, Any], group: Group) -> Any:
     # DeepSpeed's logger keeps the stream that it finds on import, and standard output is for results.
     with contextlib.redirect_stdout(sys.stderr), deepspeed_variables(group.me, group.device.index or 0):
         logging.disable(logging.WARNING)
@@ -55,6 +57,8 @@ class Engine:
         train = config.train
         self.model, self._config, self._group = model.to(group.device), config, group
         self.precision = choose_precision(train.precision, group.device, config.model.hidden_size)
+        if train.cuda_graphs and (config.model.copy or self.precision == "fp16"):
+            raise KgdistError("train.cuda_graphs works neither with model.copy nor with fp16's loss scaling")
         self.optimizer = RowOptimizer(model, train)
         settings = users.passed_on | {
             "train_micro_batch_size_per_gpu": math.ceil(train.batch_size / group.me.size / train.accumulation),
@@ -68,12 +72,14 @@ class Engine:
                 "dtype": {"bf16": "bfloat16", "fp16": "float16"}[self.precision],
             }
         try:
-            self._engine = _initialise(model, self.optimizer, settings, group)
+            self._engine = _initialise(
+                GraphedModel(model) if train.cuda_graphs else model, self.optimizer, settings, group
+            )
         except (ValueError, TypeError, AssertionError) as error:
             if not users.passed_on:
                 raise
             raise KgdistError(f"DeepSpeed refuses {config.paths.deepspeed_config}: {error}") from error
-        self._engine.enable_backward_allreduce = False  # `_reduce` calls it, once the rows are coalesced
+        self._exchange = Exchange(model, self._engine, group, overlap="communication_data_type" not in users.passed_on)
         self.loss_scaling = self.loss_scaling | users.loss_scaling
 
     @property
@@ -116,23 +122,6 @@ class Engine:
             losses.append(self._engine(batch) / step.tokens)
             # DeepSpeed averages over ranks, where these shares of one mean must be added.
             self._engine.backward(losses[-1] * self._group.me.size, scale_wrt_gas=False)
-        loss, *agreed = self._reduce([sum(share.item() for share in losses), *news])
+        loss, *agreed = self._exchange.finish([sum(share.item() for share in losses), *news])
         self._engine.step()
         return Outcome(loss, self.optimizer.gradient_norm, rate, agreed)
-
-    def _reduce(self, figures: list[float]) -> list[float]:
-        """Average the gradients, and sum the figures, over ranks."""
-        if self._group.me.size == 1:
-            return figures
-        tables: list[Any] = [p for p in self.model.parameters() if p.grad is not None and p.grad.is_sparse]
-        for table in tables:
-            table.grad = table.grad.coalesce()
-        sums = self._group.sum(*figures, *(table.grad._nnz() for table in tables))
-        # Gathering brings each rank everyone's rows; a ring reduction, the table twice.
-        crowded = [table for table, rows in zip(tables, sums[len(figures) :]) if rows > 2 * len(table)]
-        for table in crowded:
-            table.grad = table.grad.to_dense()
-        self._engine.allreduce_gradients()
-        for table in crowded:
-            table.grad = table.grad.to_sparse(1)
-        return sums[: len(figures)]

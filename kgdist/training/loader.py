@@ -15,6 +15,7 @@ from kgdist.data.dataset import Dataset
 from kgdist.data.streams import Stream
 from kgdist.data.tokenizer import EOS
 from kgdist.model.batch import Batch, Candidates
+from kgdist.model.padding import padded
 from kgdist.training.schedule import draw_tasks, sample_vocabulary
 
 _READ_AHEAD = 4
@@ -41,15 +42,19 @@ def steps(dataset: Dataset, variant: Variant, config: Config, group: Group, done
     """Every rank reads the whole global batch, which is cheap, and lays out only its own share."""
     train, me = config.train, group.me
     streams = [Stream(dataset, mix, config.seed, config.model.reverse_target) for mix in variant.mix]
-    shares = np.array_split(np.arange(train.batch_size), me.size * train.accumulation)[me.rank :: me.size]
+    passes = me.size * train.accumulation
     for number, (entry, earlier) in enumerate(draw_tasks(variant.mix, config.seed, done), done + 1):
         examples = streams[entry].read(earlier * train.batch_size, train.batch_size)
         grounded = len(examples.facts) > 0
+        by_length = np.argsort(examples.target.lengths, kind="stable")  # dealt out in turn, so no rank waits long
+        shares = [np.sort(by_length[first::passes]) for first in range(me.rank, passes, me.size)]
         batches = [Batch.of(examples.take(share), config.model.copy, grounded) for share in shares]
         if 0 < train.softmax_samples < dataset.manifest.vocabulary:
             needed = np.append(examples.target.values, EOS)
             sample = sample_vocabulary(needed, dataset.manifest.vocabulary, train.softmax_samples, config.seed, number)
             batches = [replace(batch, candidates=Candidates(*map(torch.from_numpy, sample))) for batch in batches]
+        if train.cuda_graphs:
+            batches = list(map(padded, batches))
         tokens = len(examples.target.values) + len(examples)
         yield Step(number, variant.mix[entry], grounded, tokens, [batch.to(group.device) for batch in batches])
 

@@ -9,12 +9,13 @@ from kgdist.errors import KgdistError
 
 RECORD = "run.json"
 _OWNED = ("checkpoints", "model", "tensorboard", "metrics.jsonl", "validation.jsonl", "config.json")
-# These say how long to train, how to split a batch, and what to write on the way; not what a step computes.
+# These say how long to train, how to lay out a batch, and what to write on the way; not what a step computes.
 CHANGEABLE = (
     "steps",
     "max_minutes",
     "patience",
     "accumulation",
+    "cuda_graphs",
     "log_every",
     "validate_every",
     "checkpoint_every",

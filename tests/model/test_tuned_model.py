@@ -14,7 +14,7 @@ from kgdist.model.batch import Packed
 from kgdist.model.dropout import Dropout
 from kgdist.model.gru_kernel import library_layer, tuned_layer
 from kgdist.model.scoring import score_examples
-from kgdist.training.optimizer import RowOptimizer
+from kgdist.training.optimizer import _ELEMENTS_AT_ONCE, RowOptimizer
 from kgdist.training.schedule import sample_vocabulary
 from tests.helpers import random_examples, random_model
 
@@ -62,19 +62,30 @@ def test_weights_after_steps_that_clip_equal_the_textbooks(kind, plain):
     assert_same(model, textbook, torch.Tensor.detach)
 
 
-def test_lazy_adam_equals_torchs_sparse_adam():
-    ours, theirs = (torch.nn.Embedding.from_pretrained(torch.ones(9, 3), freeze=False, sparse=True) for _ in range(2))
-    optimizers = (
-        RowOptimizer(ours, TrainConfig(learning_rate=0.1, clip_norm=0)),
-        torch.optim.SparseAdam(theirs.parameters(), 0.1),
-    )
-    for rows in ([1, 2, 2], [2, 5], [1, 7]):
+@pytest.mark.parametrize("copy", [False, True])
+def test_the_devices_bf16_pass_is_near_the_cpus_fp32_one(device, copy):
+    plain, model, examples = random_model(copy=copy), random_model(copy=copy).to(device), random_examples(3)
+    expected = plain(plain.batch(examples))
+    with torch.autocast(device.type, torch.bfloat16):
+        loss = model(model.batch(examples))
+    (expected + loss.cpu()).backward()
+    ours, theirs = (torch.cat([p.grad.to_dense().flatten().cpu() for p in one.parameters()]) for one in (model, plain))
+    assert loss.item() == pytest.approx(expected.item(), rel=0.01)
+    assert 0 < (ours - theirs).norm() < 0.1 * theirs.norm()
+
+
+def test_lazy_adam_is_dense_adam_for_a_busy_row_and_keeps_its_pace_for_a_rare_one(monkeypatch):
+    monkeypatch.setitem(_ELEMENTS_AT_ONCE, "cpu", 2)
+    ours, theirs = (torch.nn.Embedding.from_pretrained(torch.zeros(4, 1), False, sparse=lazy) for lazy in (True, False))
+    optimizers = RowOptimizer(ours, TrainConfig(clip_norm=0)), torch.optim.Adam(theirs.parameters())
+    for step in range(1, 600):
+        rows = torch.tensor([1] + [2] * (step % 50 == 0) + [3] * (step == 400))
         for table, optimizer in zip((ours, theirs), optimizers):
-            table(torch.tensor(rows)).pow(3).sum().backward()
+            (table(rows) * (2 + np.sin(step))).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-    torch.testing.assert_close(ours.weight, theirs.weight)
-    assert (ours.weight[0] == 1).all()
+    torch.testing.assert_close(ours.weight[:2], theirs.weight[:2])
+    torch.testing.assert_close(ours.weight[2:], theirs.weight[2:], atol=0, rtol=0.05)
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=6))

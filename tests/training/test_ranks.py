@@ -150,6 +150,25 @@ def test_a_nan_on_one_rank_makes_all_skip_the_step(sparse, tmp_path):
     assert [step for step, loss in enumerate(losses(tmp_path), 1) if loss is None] == [4]
 
 
+def test_the_output_layer_travels_once_a_step_and_before_the_encoder_has_its_gradient(sparse, tmp_path):
+    program = """if True:
+        import torch.distributed as dist
+        from kgdist.cli.main import main
+        from kgdist.model.gru_kernel import _Recurrence
+        reduce, backward = dist.all_reduce, _Recurrence.backward
+        dist.all_reduce = lambda tensor, **how: print("reduce", tensor.numel()) or reduce(tensor, **how)
+        _Recurrence.backward = lambda *given: print("recurrence") or backward(*given)
+        main()"""
+    own = sets(TINY, {"train.steps": 2, "variant": "seq2seq"})
+    arguments = ["train", "--data", sparse.folder, "--out", tmp_path, *own]
+    output = finish(start_ranks(2, *arguments, program=[sys.executable, "-c", program]))[1]
+    model = load_export(tmp_path).model
+    early = model.output_weight.numel()
+    late = sum(p.numel() for name, p in model.named_parameters() if "table" not in name) - early
+    expected = [f"reduce {early}", *["recurrence"] * 4, f"reduce {late}"]
+    assert [line for line in output.splitlines() if line in expected] == 2 * expected
+
+
 def test_doctor(sparse, tmp_path):
     output = finish(start_ranks(2, "doctor", "--data", sparse.folder, "--out", tmp_path / "run", "--json"))[0]
     findings = {finding["check"]: finding for finding in json.loads(output.splitlines()[-1])["findings"]}
