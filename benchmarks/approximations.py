@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark/approximations"))
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", type=Path)
-    parser.add_argument("--steps", type=int, default=1_500)
+    parser.add_argument("--steps", type=int, default=1_000)
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--shortlists", type=int, nargs="+", default=[8_000])
     parser.add_argument("--length-bonus", type=float, default=0.8)

@@ -7,6 +7,7 @@ import argparse
 import csv
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.harness import KGDIST, Timed, flags, hardware, log_rows, settings, timed, training
@@ -33,19 +34,25 @@ def _fill_in(sheet: Path) -> Path:
     return sheet
 
 
-def run_all(work: Path, size: int) -> Iterator[tuple[str, Timed]]:
-    """Size 1 is 22,000 conversations, 2,000 facts, 20 steps and 100 held-out rows, at laptop size with subwords."""
+def _write_inputs(work: Path, size: int) -> dict[str, list[str]]:
     inputs = write_corpus(work / "corpus", Language(20_000, size), 20_000 * size, 2_000 * size, 2_000 * size)
-    data, facts, contexts = work / "data", inputs["facts"][0], work / "data/grounded/test.jsonl"
-    lists, scored, weights, replies, others = (
-        work / name for name in ("lists", "scored", "weights", "replies", "others")
-    )
-    forced, steps = settings("decode.min_length=10", "decode.max_length=10"), f"train.steps={20 * size}"
     chats = (
         {"messages": [{"role": role, "content": text} for role, text in zip(("user", "assistant"), row["context"])]}
         for row in log_rows(Path(inputs["general"][0]))
     )
     (work / "chats.jsonl").write_bytes(json_lines(chats))
+    return inputs
+
+
+def run_all(work: Path, size: int) -> Iterator[tuple[str, Timed]]:
+    """Size 1 is 22,000 conversations, 2,000 facts, 20 steps and 100 held-out rows, at laptop size with subwords."""
+    with ProcessPoolExecutor(1) as pool:  # a child's peak memory is never below its parent's, so this one stays small
+        inputs = pool.submit(_write_inputs, work, size).result()
+    data, facts, contexts = work / "data", inputs["facts"][0], work / "data/grounded/test.jsonl"
+    lists, scored, weights, replies, others = (
+        work / name for name in ("lists", "scored", "weights", "replies", "others")
+    )
+    forced, steps = settings("decode.min_length=10", "decode.max_length=10"), f"train.steps={20 * size}"
 
     def kgdist(*arguments: object) -> Timed:
         return timed(*KGDIST, *arguments, XDG_CACHE_HOME=str(work / "cache"))

@@ -16,6 +16,7 @@ import psutil
 import torch
 
 from benchmarks.harness import ENV, hardware, log_rows, paper_size_data, take_turns, token_rate, training
+from benchmarks.train_speed import VARIANTS
 from kgdist.cli.request import columns
 from kgdist.cluster.group import Group
 from kgdist.cluster.identity import Identity
@@ -29,14 +30,14 @@ from kgdist.training.exchange import crowded
 BATCH, WARM_UP = 128, 2  # the batch is of one rank
 
 
-def measured(data: Path, run: Path, steps: int, ranks: int, *more: str) -> tuple[float, float]:
-    """On FACTS steps: target tokens a second, and the bytes of a rank's step by the loopback interface's counter."""
+def measured(data: Path, run: Path, steps: int, variant: str, ranks: int) -> tuple[float, float]:
+    """Target tokens a second, and the bytes of a rank's step by the loopback interface's counter."""
     remove(run)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     launcher = ["torch.distributed.run", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port]
-    own = f"train.steps={steps}", f"train.batch_size={BATCH * ranks}", "train.log_every=1", *more
-    command = [sys.executable, "-m", *launcher, "-m", "kgdist", *training(data, run, "facts", *own)]
+    own = f"train.steps={steps}", f"train.batch_size={BATCH * ranks}", "train.log_every=1"
+    command = [sys.executable, "-m", *launcher, "-m", "kgdist", *training(data, run, variant, *own)]
     sent, log = {}, run / "metrics.jsonl"
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(list(map(str, command)), env=ENV | {"OMP_NUM_THREADS": "1"}, **quiet) as job:
@@ -79,11 +80,14 @@ def main() -> None:
     options = parser.parse_args()
     data = paper_size_data(options.work)
     job = partial(measured, data, options.work / "run", options.steps + WARM_UP)
-    results = take_turns({"1": partial(job, 1), "2": partial(job, 2)}, options.rounds)
-    rows = [("ranks", "target tokens/s", "turns", "ratio", "MB sent")]
+    results = take_turns(
+        {f"{task}: {ranks}": partial(job, variant, ranks) for task, variant in VARIANTS.items() for ranks in (1, 2)},
+        options.rounds,
+    )
+    rows = [("steps: ranks", "target tokens/s", "turns", "ratio", "MB sent")]
     for name, turns in results.items():
         rates, sent = zip(*turns)
-        ratio = median(rates) / median(rate for rate, _ in results["1"])
+        ratio = median(rates) / median(rate for rate, _ in results[name[:-1] + "1"])
         each = " ".join(f"{rate:.0f}" for rate in rates)
         rows.append((name, f"{median(rates):.0f}", each, f"{ratio:.2f}", f"{median(sent) / 1e6:.0f}"))
     print(hardware(), columns(rows), sep="\n")
@@ -94,7 +98,7 @@ def main() -> None:
     rows = [("MB sent: ranks", "global batch", "dense DDP", "NOFACTS", "FACTS", "NOFACTS, sampled", "FACTS, sampled")]
     for ranks, batch in ((2, 2 * BATCH), (8, 8 * BATCH), (64, 64 * BATCH), (64, BATCH)):
         dense = 2 * (ranks - 1) / ranks * sum(parameter.nbytes for parameter in model.parameters())
-        ours = [counted(dataset, model, ranks, batch, name, n) for n in (0, 4096) for name in ("seq2seq", "facts")]
+        ours = [counted(dataset, model, ranks, batch, name, n) for n in (0, 4096) for name in VARIANTS.values()]
         rows.append((ranks, batch, *(f"{count / 1e6:.0f}" for count in (dense, *ours))))
     print(columns(rows))
 

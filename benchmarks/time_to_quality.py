@@ -12,6 +12,18 @@ from kgdist.cli.request import columns
 from kgdist.data.dataset import Dataset
 from kgdist.files import remove
 
+STARTS = {"default start": "train.unigram_start=true", "the paper's start": "train.unigram_start=false"}
+
+
+def learning_curve(data: Path, run: Path, steps: int, setting: str) -> list[tuple[int, float, float]]:
+    """With the sampled softmax, for half as many steps again as the peer: steps, seconds and exact dev perplexity."""
+    remove(run)
+    own = f"train.steps={steps * 3 // 2}", f"train.validate_every={steps // 4}", "train.log_every=1", "train.patience=0"
+    timed(*KGDIST, *training(data, run, "seq2seq", "train.softmax_samples=4096", setting, *own))
+    logged, points = log_rows(run / "metrics.jsonl"), log_rows(run / "validation.jsonl")
+    remove(run)
+    return [(point["step"], step_seconds(logged[: point["step"]]), point["perplexity"]) for point in points]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -20,21 +32,15 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="prepared with `--config paper --general ...`")
     parser.add_argument("--steps", type=int, default=64, help="OpenNMT-py's")
     options = parser.parse_args()
-    steps, run = options.steps, options.work / "run"
+    steps = options.steps
     target, allowed = OpenNMT(options.opennmt, Dataset(options.data), options.work, steps).learn(steps)
 
-    remove(run)
-    own = f"train.steps={steps * 3 // 2}", f"train.validate_every={steps // 4}", "train.log_every=1", "train.patience=0"
-    timed(*KGDIST, *training(options.data, run, "seq2seq", "train.softmax_samples=4096", *own))
-    rows = [
-        ("", "steps", "seconds", "dev perplexity", "sooner by"),
-        ("OpenNMT-py", steps, f"{allowed:.0f}", f"{target:.1f}", ""),
-    ]
-    for point in log_rows(run / "validation.jsonl"):
-        seconds = step_seconds(log_rows(run / "metrics.jsonl")[: point["step"]])
-        sooner = f"{allowed / seconds:.1f}" if point["perplexity"] <= target else ""
-        rows.append(("kgdist, sampled softmax", point["step"], f"{seconds:.0f}", f"{point['perplexity']:.1f}", sooner))
-    remove(run)
+    rows = [("", "steps", "seconds", "dev perplexity", "sooner by")]
+    rows.append(("OpenNMT-py", steps, f"{allowed:.0f}", f"{target:.1f}", ""))
+    for start, setting in STARTS.items():
+        for step, seconds, perplexity in learning_curve(options.data, options.work / "run", steps, setting):
+            sooner = f"{allowed / seconds:.1f}" if perplexity <= target else ""
+            rows.append((f"kgdist, {start}", step, f"{seconds:.0f}", f"{perplexity:.1f}", sooner))
     print(hardware(), columns(rows), sep="\n")
 
 
