@@ -97,7 +97,7 @@ def explained_failures(timeout_seconds: float) -> Iterator[None]:
         yield
     except RuntimeError as error:
         text = str(error).lower()
-        if not isinstance(error, dist.DistError) and "gloo" not in text:
+        if not isinstance(error, dist.DistError) and "gloo" not in text and "pair closure" not in text:
             raise
         if "timed out" in text or "timeout" in text:
             cause = f"another rank did not answer within train.timeout_seconds ({timeout_seconds:g}); it has stalled"

@@ -1,5 +1,6 @@
 """Who am I? The only module that reads launchers' variables."""
 
+import importlib.metadata
 import os
 import socket
 import subprocess
@@ -85,6 +86,9 @@ def work_share(me: Identity) -> tuple[int, int]:
 
 
 def mpi_world(me: Identity) -> Any:
+    if me.launcher == "slurm" and any(importlib.metadata.distributions(name="mpich")):
+        # That wheel's default transport, UCX, announces itself in lines that are now and then too long for SLURM's PMI.
+        os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

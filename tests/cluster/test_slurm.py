@@ -41,6 +41,7 @@ def slurm():
         os.chmod(folder, 0o755)
         env = {"SLURM_CONF": f"{folder}/slurm.conf", "SLURM_LOCAL_PORT": str(10_000 + free_port() % 9_000)}
         env |= {"KGDIST_PYTHON": sys.executable, "KGDIST_HOME": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+        env |= {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}  # MPI on loopback too
         run(ROOT / "slurm/local-cluster.sh", "up", folder, env=env)
         try:
             yield lambda *command, **options: run(*command, env=env, **options).stdout.strip()
