@@ -15,7 +15,7 @@ from statistics import median
 import psutil
 import torch
 
-from benchmarks.harness import ENV, hardware, log_rows, paper_size_data, take_turns, token_rate, training
+from benchmarks.harness import ENV, FP32, hardware, log_rows, paper_size_data, take_turns, token_rate, training
 from benchmarks.train_speed import VARIANTS
 from kgdist.cli.request import columns
 from kgdist.cluster.group import Group
@@ -36,7 +36,7 @@ def measured(data: Path, run: Path, steps: int, variant: str, ranks: int) -> tup
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     launcher = ["torch.distributed.run", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port]
-    own = f"train.steps={steps}", f"train.batch_size={BATCH * ranks}", "train.log_every=1"
+    own = f"train.steps={steps}", f"train.batch_size={BATCH * ranks}", "train.log_every=1", FP32
     command = [sys.executable, "-m", *launcher, "-m", "kgdist", *training(data, run, variant, *own)]
     sent, log = {}, run / "metrics.jsonl"
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -13,7 +13,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.harness import KGDIST, hardware, paper_size_data, take_turns, timed, training
+from benchmarks.harness import KGDIST, gains_by_bf16, hardware, paper_size_data, take_turns, timed, training
 from benchmarks.opennmt import OpenNMT
 from benchmarks.workload import Language
 from kgdist.cli.request import columns
@@ -122,6 +122,8 @@ def main() -> None:
         peers = {f"OpenNMT-py, batch {size}": partial(search, size) for size in options.opennmt_batches}
         peers["OpenNMT-py, without huge pages"] = partial(search, options.opennmt_batches[-1], huge_pages=False)
     ours = {"kgdist": child, ", ".join(["kgdist", *options.approximate]): partial(child, *options.approximate)}
+    if gains_by_bf16():
+        ours["kgdist, decode.precision=bf16"] = partial(child, "decode.precision=bf16")
     results = take_turns(peers | ours, options.rounds)
 
     seconds = {name: median(turn[0] for turn in turns) for name, turns in results.items()}

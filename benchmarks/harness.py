@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.workload import Language, write_corpus
+from kgdist.config import load_config
 from kgdist.data.dataset import MANIFEST
 
 KGDIST = (sys.executable, "-m", "kgdist")
 # The `kgdist` command asks torch for huge pages, which spares it page faults. The other contestants get them too.
 ENV = os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}
+FP32 = "train.precision=fp32"  # all that OpenNMT-py has on a CPU, where kgdist's default may be bf16
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,16 @@ def hardware() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
     return f"{name}, {len(os.sched_getaffinity(0))} cores"
+
+
+def gains_by_bf16() -> bool:
+    """Whether this is a CPU on which the paper's model trains in bf16 by default."""
+    import torch
+
+    from kgdist.cluster.device import choose_precision
+
+    width = load_config(["paper"]).model.hidden_size
+    return not torch.cuda.is_available() and choose_precision("auto", torch.device("cpu"), width) == "bf16"
 
 
 def paper_size_data(work: Path) -> Path:

@@ -6,7 +6,7 @@ python -m benchmarks.time_to_quality --opennmt .venv-opennmt --data DATA
 import argparse
 from pathlib import Path
 
-from benchmarks.harness import KGDIST, hardware, log_rows, step_seconds, timed, training
+from benchmarks.harness import FP32, KGDIST, hardware, log_rows, step_seconds, timed, training
 from benchmarks.opennmt import OpenNMT
 from kgdist.cli.request import columns
 from kgdist.data.dataset import Dataset
@@ -19,7 +19,7 @@ def learning_curve(data: Path, run: Path, steps: int, setting: str) -> list[tupl
     """With the sampled softmax, for half as many steps again as the peer: steps, seconds and exact dev perplexity."""
     remove(run)
     own = f"train.steps={steps * 3 // 2}", f"train.validate_every={steps // 4}", "train.log_every=1", "train.patience=0"
-    timed(*KGDIST, *training(data, run, "seq2seq", "train.softmax_samples=4096", setting, *own))
+    timed(*KGDIST, *training(data, run, "seq2seq", "train.softmax_samples=4096", FP32, setting, *own))
     logged, points = log_rows(run / "metrics.jsonl"), log_rows(run / "validation.jsonl")
     remove(run)
     return [(point["step"], step_seconds(logged[: point["step"]]), point["perplexity"]) for point in points]

@@ -10,7 +10,18 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
-from benchmarks.harness import KGDIST, hardware, log_rows, paper_size_data, take_turns, timed, token_rate, training
+from benchmarks.harness import (
+    FP32,
+    KGDIST,
+    gains_by_bf16,
+    hardware,
+    log_rows,
+    paper_size_data,
+    take_turns,
+    timed,
+    token_rate,
+    training,
+)
 from benchmarks.opennmt import OpenNMT
 from kgdist.cli.request import columns
 from kgdist.config import Mix, load_config
@@ -92,6 +103,7 @@ def main() -> None:
 
     ours, contestants = partial(kgdist_rate, data, options.work / "run", steps, warm_up), {}
     option = "train.cuda_graphs=true" if options.graphs else "train.softmax_samples=4096"
+    like_peer = [FP32] if gains_by_bf16() else []
     for task in MIXES:
         if options.opennmt and task == "nofacts":
             peer = OpenNMT(options.opennmt, Dataset(data), options.work)
@@ -99,8 +111,10 @@ def main() -> None:
             contestants[f"{task}: OpenNMT-py, without huge pages"] = partial(peer.train, steps, warm_up, False)
         else:
             contestants[f"{task}: textbook"] = partial(textbook, task)
-        contestants[f"{task}: kgdist"] = partial(ours, task)
-        contestants[f"{task}: kgdist, {option}"] = partial(ours, task, option)
+        contestants[f"{task}: kgdist"] = partial(ours, task, *like_peer)
+        if like_peer:
+            contestants[f"{task}: kgdist, bf16"] = partial(ours, task)
+        contestants[f"{task}: kgdist, {option}"] = partial(ours, task, option, *like_peer)
     return print(hardware(), table(take_turns(contestants, options.rounds)), sep="\n")
 
 
