@@ -14,6 +14,7 @@ from msgspec import Meta, field
 from kgdist.errors import KgdistError
 
 PRESETS = Path(__file__).parent / "presets"
+EDITION = 2  # of the defaults and built-in recipes; presets/builtin/ has the earlier ones
 
 Positive = Annotated[int, Meta(ge=1, le=2**62)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -197,6 +198,7 @@ class Variant(Section, frozen=True):
 
 class Config(Section, frozen=True):
     seed: Annotated[int, Meta(ge=0, le=2**62)] = 0
+    edition: Annotated[int, Meta(ge=1, le=EDITION)] = EDITION
     variant: str = ""
     split: Split = "test"
     corpus: Literal["", "general", "grounded"] = ""
@@ -247,15 +249,23 @@ def _defaults() -> dict[str, Any]:
     return dict(flatten(as_tree(Config())))
 
 
-def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
+def merged(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    tree = dict(base)
     for key, value in layer.items():
         if "." in key:
             key, rest = key.split(".", 1)
             value = {rest: value}
-        below = merged.get(key)
-        merged[key] = _merge(below if isinstance(below, dict) else {}, value) if isinstance(value, Mapping) else value
-    return merged
+        below = tree.get(key)
+        tree[key] = merged(below if isinstance(below, dict) else {}, value) if isinstance(value, Mapping) else value
+    return tree
+
+
+class BuiltInRecipe(dict[str, Any]):
+    """A layer that ships with kgdist, and so may have been different in an earlier edition."""
+
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        self.name = name
 
 
 def read_recipe(name: str | Path) -> dict[str, Any]:
@@ -265,9 +275,18 @@ def read_recipe(name: str | Path) -> dict[str, Any]:
         names = ", ".join(sorted(preset.stem for preset in PRESETS.glob("*.toml")))
         raise KgdistError(f"config {name} is neither a file nor a built-in recipe ({names})")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise KgdistError(f"{path} is not valid UTF-8 TOML: {error}") from None
+    # By content, since launch/ links to the recipes of a clone, which need not be the installed ones.
+    same = [preset.stem for preset in PRESETS.glob("*.toml") if preset.read_bytes() == path.read_bytes()]
+    return BuiltInRecipe(same[0], settings) if same else settings
+
+
+@functools.cache
+def former_edition(edition: int) -> dict[str, Any]:
+    """Its `defaults`, where they are not today's, and its `recipes`."""
+    return read_recipe(PRESETS / "builtin" / f"edition-{edition}.toml")
 
 
 def parse_setting(setting: str) -> dict[str, Any]:
@@ -302,7 +321,11 @@ def _explain(error: msgspec.ValidationError) -> str:
 
 def build_config(*layers: Mapping[str, Any]) -> Config:
     """Defaults, then each layer in turn. Keys may be nested or dotted."""
-    tree = functools.reduce(_merge, layers, read_recipe(PRESETS / "builtin" / "variants.toml"))
+    edition = next((layer["edition"] for layer in reversed(layers) if "edition" in layer), EDITION)
+    if edition in range(1, EDITION):
+        defaults, recipes = former_edition(edition)["defaults"], former_edition(edition)["recipes"]
+        layers = defaults, *(recipes.get(one.name, one) if isinstance(one, BuiltInRecipe) else one for one in layers)
+    tree = functools.reduce(merged, layers, read_recipe(PRESETS / "builtin" / "variants.toml"))
     try:
         return msgspec.convert(tree, Config, strict=False)
     except msgspec.ValidationError as error:

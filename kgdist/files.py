@@ -1,4 +1,4 @@
-"""Whole-or-nothing writes, checksums, locks and versioned documents."""
+"""Whole-or-nothing writes, checksums and locks."""
 
 import os
 import shutil
@@ -6,14 +6,12 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import msgspec
 import xxhash
 
 from kgdist.errors import KgdistError
-
-T = TypeVar("T")
 
 
 def _sync(path: Path) -> None:
@@ -147,33 +145,3 @@ def locked(folder: Path, wait: bool = False, name: str = ".lock") -> Iterator[No
         yield
     finally:
         lock.release()
-
-
-class Versioned(msgspec.Struct, kw_only=True):
-    """The head of everything that users store. Subclasses give both fields their defaults."""
-
-    format: str
-    version: int
-
-
-def decode_versioned(content: bytes, kind: type[T], path: Path) -> T:
-    """Decode a `Versioned` document, refusing other formats and later versions by name."""
-    expected = {field.name: field.default for field in msgspec.structs.fields(kind)}  # type: ignore[arg-type]
-    try:
-        head = msgspec.json.decode(content, type=Versioned)
-        if head.format != expected["format"]:
-            raise KgdistError(f"{path} is a {head.format} file, where a {expected['format']} file is needed")
-        if head.version != expected["version"]:
-            raise KgdistError(
-                f"{path} has format version {head.version}, and this kgdist reads version {expected['version']}; "
-                "upgrade kgdist"
-            )
-        return msgspec.json.decode(content, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise KgdistError(f"{path} is damaged or is not a {expected['format']} file: {error}") from None
-
-
-def read_versioned(path: Path, kind: type[T]) -> T:
-    if not path.is_file():
-        raise KgdistError(f"{path} is missing")
-    return decode_versioned(path.read_bytes(), kind, path)

@@ -1,10 +1,12 @@
 """The commands that work on corpora."""
 
+from pathlib import Path
+
 from kgdist.cli.request import Request, columns, printable
 from kgdist.cluster.identity import identify
 from kgdist.data import inspection
 from kgdist.data import prepare as preparation
-from kgdist.data.dataset import Dataset, Manifest
+from kgdist.data.dataset import Dataset, Manifest, stored_edition
 from kgdist.data.importers.convert import convert
 from kgdist.model.card import read_tokenizer
 from kgdist.progress import notice
@@ -38,6 +40,8 @@ def _report(manifest: Manifest) -> str:
 
 
 def prepare(request: Request) -> None:
+    if not request.config.overwrite:
+        request = request.as_of(stored_edition(Path(request.config.paths.out)))
     config = request.config
     dataset = preparation.prepare(config, read_tokenizer(config.paths.tokenizer) if config.paths.tokenizer else None)
     if identify().rank == 0:

@@ -4,29 +4,39 @@ from pathlib import Path
 
 from kgdist.cli.request import Request, columns
 from kgdist.cluster.identity import identify
-from kgdist.config import as_tree, read_recipe, updated
+from kgdist.config import EDITION, Config, as_tree, read_recipe
 from kgdist.data.dataset import Dataset
+from kgdist.decoding import nbest
 from kgdist.errors import KgdistError
 from kgdist.experiment.demo import DEMO_FOLDER, DEMO_RECIPE, toy_data
 from kgdist.model.card import read_card
+from kgdist.training import run_folder
 from kgdist.training.deepspeed_config import read_deepspeed_file
 
 
-def train(request: Request) -> None:
-    paths, me = request.config.paths, identify()
-    below = {} if paths.data else read_recipe(DEMO_RECIPE) | {"paths": {"out": "runs/toy"}}
+def _training_config(request: Request) -> Config:
+    paths = request.config.paths
+    below = [] if paths.data else [read_recipe(DEMO_RECIPE), {"paths.data": toy_data(Path(DEMO_FOLDER))}]
     if paths.init_from:  # the sizes come with the weights
-        below["model"] = as_tree(read_card(paths.init_from).model)
-    config = request.layered(below, read_deepspeed_file(paths.deepspeed_config, me.size).settings)
-    if not config.paths.out:
-        raise KgdistError("train needs --out")
-    if not paths.data:
-        config = updated(config, {"paths.data": toy_data(Path(DEMO_FOLDER))})
+        below.append({"model": as_tree(read_card(paths.init_from).model)})
+    return request.layered(below, read_deepspeed_file(paths.deepspeed_config, identify().size).settings)
+
+
+def train(request: Request) -> None:
+    if not request.config.paths.out:
+        if request.config.paths.data:
+            raise KgdistError("train needs --out")
+        request = Request(request.recipes, [*request.overrides, {"paths.out": "runs/toy"}], ())
+    out = Path(request.config.paths.out)
+    config = _training_config(request.as_of(run_folder.stored_edition(out)))
+    replaces = config.overwrite and config.edition != EDITION
+    if replaces and not run_folder.is_same_run(out, config, Dataset(config.paths.data).manifest.fingerprint):
+        config = _training_config(request)  # a new run gets today's defaults
 
     from kgdist.training import trainer
 
     result = trainer.train(config)
-    if me.rank == 0:
+    if identify().rank == 0:
         dev = "" if result.dev_perplexity is None else f", dev perplexity {result.dev_perplexity:.2f}"
         request.show(result, f"{result.model}: {result.variant} at step {result.best_step} of {result.steps}{dev}")
 
@@ -55,8 +65,10 @@ def perplexity(request: Request) -> None:
 def generate(request: Request) -> None:
     from kgdist.decoding import generation
 
+    if not request.config.overwrite:
+        request = request.as_of(nbest.stored_edition(Path(request.config.paths.out)))
     bonus = read_card(request.config.paths.model).length_bonus
-    if generation.generate(request.layered({"decode.length_bonus": bonus})):
+    if generation.generate(request.layered([{"decode.length_bonus": bonus}])):
         print(request.config.paths.out)
 
 
@@ -71,6 +83,8 @@ def experiment(request: Request, synthetic: bool = False) -> None:
     from kgdist.experiment.pipeline import run_experiment
     from kgdist.experiment.tables import make_tables, markdown
 
+    runs = Path(request.config.paths.out).glob("runs/*")
+    request = request.as_of(min(map(run_folder.stored_edition, runs), default=EDITION))
     if results := run_experiment(request.config, request.overrides, synthetic):
         request.show(results, markdown(make_tables(results)))
 

@@ -9,6 +9,7 @@ from kgdist.cli.request import Request, columns, printable
 from kgdist.data.readers import read_replies
 from kgdist.decoding import rerank as reranking
 from kgdist.errors import KgdistError
+from kgdist.formats import read_versioned
 from kgdist.progress import notice
 
 
@@ -70,7 +71,7 @@ def judgements(request: Request) -> None:
     from kgdist.evaluation import human
 
     paths = request.config.paths
-    verdict = human.judge(paths.answers, files.read_versioned(Path(paths.key), human.Key))
+    verdict = human.judge(paths.answers, read_versioned(Path(paths.key), human.Key))
     if paths.out:
         _write(request, human.vote_histograms(verdict))
     rows = [("", printable(verdict.system), printable(verdict.baseline), "95%", "p", "pairs")]

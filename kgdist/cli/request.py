@@ -19,9 +19,13 @@ class Request:
     overrides: Sequence[Layer]  # from --set, then from flags
     operands: Sequence[str]
 
-    def layered(self, below: Layer | None = None, between: Layer | None = None) -> Config:
+    def layered(self, below: Sequence[Layer] = (), between: Layer | None = None) -> Config:
         """The config with further defaults below the recipes, or further settings between them and the overrides."""
-        return build_config(below or {}, *self.recipes, between or {}, *self.overrides)
+        return build_config(*below, *self.recipes, between or {}, *self.overrides)
+
+    def as_of(self, edition: int) -> "Request":
+        """The same command under the defaults and built-in recipes of an edition, to continue what it began."""
+        return Request([{"edition": edition}, *self.recipes], self.overrides, self.operands)
 
     @cached_property
     def config(self) -> Config:

@@ -6,10 +6,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from kgdist.config import Corpus, KnowledgeConfig, Split, TokenizerConfig
+from kgdist.config import EDITION, Corpus, KnowledgeConfig, Split, TokenizerConfig
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.errors import KgdistError
-from kgdist.files import Versioned, read_versioned, verify
+from kgdist.files import verify
+from kgdist.formats import Versioned, read_versioned
 from kgdist.knowledge.index import FactIndex
 from kgdist.records import Conversation
 
@@ -33,7 +34,8 @@ class InputReport(msgspec.Struct):
 
 class Manifest(Versioned, kw_only=True):
     format: str = "kgdist-data"
-    version: int = 1
+    version: int = 2
+    edition: int = EDITION
     fingerprint: str  # of the content
     recipe: dict  # the settings and the input files' checksums
     tokenizer: TokenizerConfig
@@ -95,3 +97,8 @@ class Dataset:
                 f"{self.folder} has no {corpus} {split} rows; prepare it with --{split} or more dialogues"
             )
         return msgspec.json.Decoder(Conversation).decode_lines(self._checked(f"{corpus}/{split}.jsonl").read_bytes())
+
+
+def stored_edition(folder: Path) -> int:
+    """That of the defaults and recipes with which the data in this folder was prepared."""
+    return Dataset(folder).manifest.edition if (folder / MANIFEST).is_file() else EDITION

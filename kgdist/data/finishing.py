@@ -75,6 +75,7 @@ def write_manifest(
         holdout = "given files"
     manifest = Manifest(
         fingerprint=files.fingerprint([stored, tokenizer]),
+        edition=config.edition,
         recipe=recipe,
         tokenizer=tokenizer,
         knowledge=config.knowledge,

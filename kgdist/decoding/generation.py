@@ -67,6 +67,7 @@ def generate(config: Config) -> bool:
     shown = apply_control(rows, config.control, config.seed)  # the file keeps the true facts, for evaluation
     searcher = Searcher(export.model, export.tokenizer, config.decode, config.seed)
     header = Header(
+        edition=config.edition,
         rows=len(rows),
         model=export.fingerprint,
         data=dataset.manifest.fingerprint,

@@ -1,13 +1,14 @@
 """N-best files: JSON Lines, a header and then a row for each source, in input order."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from kgdist.config import DecodeConfig
+from kgdist.config import EDITION, DecodeConfig
 from kgdist.errors import KgdistError
-from kgdist.files import Versioned, decode_versioned
+from kgdist.formats import Versioned, decode_versioned
 from kgdist.records import Name
 
 
@@ -31,7 +32,8 @@ class Header(Versioned, kw_only=True):
     """Where the lists came from. Models and data are named by fingerprint."""
 
     format: str = "kgdist-nbest"
-    version: int = 1
+    version: int = 2
+    edition: int = EDITION
     rows: int
     model: str
     data: str
@@ -45,6 +47,19 @@ class Header(Versioned, kw_only=True):
 
 def parts_folder(path: Path) -> Path:
     return path.with_name(f"{path.name}.parts")
+
+
+def parts_record(path: Path) -> Path:
+    """The header of a file that is still in parts."""
+    return parts_folder(path) / "header.json"
+
+
+def stored_edition(path: Path) -> int:
+    """That of the lists, whole or begun, at this path."""
+    for begun in (path, parts_record(path)):
+        with contextlib.suppress(KgdistError):
+            return read_header(begun).edition
+    return EDITION
 
 
 def read_header(path: Path) -> Header:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
+import xxhash
 
 from kgdist import files
 from kgdist.cluster import stop
 from kgdist.cluster.identity import identify, work_share
 from kgdist.config import as_tree, differences
-from kgdist.decoding.nbest import Header, NBestRow, parse_row, parts_folder, read_header, read_rows
+from kgdist.decoding.nbest import Header, NBestRow, parse_row, parts_folder, parts_record, read_header, read_rows
 from kgdist.errors import KgdistError
 from kgdist.progress import notice, progress_bar
 
@@ -26,8 +27,7 @@ class PartedFile:
         self._digits = math.ceil(math.log10(header.rows + 1))
 
     def _part(self, span: range) -> Path:
-        # The name holds the job's fingerprint, so that a part of another job can never be joined in.
-        return self._folder / f"{span.start:0{self._digits}d}+{len(span)}.{files.fingerprint(self._header)[:8]}.jsonl"
+        return self._folder / f"{span.start:0{self._digits}d}+{len(span)}.{self._job}.jsonl"
 
     def _same_job(self, path: Path, check_rows: bool) -> bool:
         try:
@@ -48,9 +48,11 @@ class PartedFile:
         if self._finished():
             files.discard(self._folder)
             return False
-        record = self._folder / "header.json"
+        record = parts_record(self._path)
         if not (record.exists() and self._same_job(record, check_rows=False)):
             files.write_bytes(record, files.json_lines([self._header]))
+        # Parts are named after the header as it was written, so that one of another job can never be joined in.
+        self._job = xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(msgspec.json.decode(record.read_bytes())))[:8]
         return True
 
     def _join(self) -> bool:

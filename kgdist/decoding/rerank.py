@@ -7,7 +7,7 @@ import msgspec
 
 from kgdist.decoding.nbest import Hypothesis, NBestRow, read_header, read_rows
 from kgdist.errors import KgdistError
-from kgdist.files import Versioned, decode_versioned
+from kgdist.formats import Versioned, decode_versioned
 from kgdist.records import Reply
 
 

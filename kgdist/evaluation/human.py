@@ -14,7 +14,8 @@ import numpy as np
 from kgdist.data.sheets import read_sheet, sheet_bytes
 from kgdist.errors import KgdistError
 from kgdist.evaluation.metrics import paired
-from kgdist.files import Versioned, fingerprint
+from kgdist.files import fingerprint
+from kgdist.formats import Versioned
 from kgdist.records import Name, Reply
 
 QUESTIONS = ("appropriate", "informative")

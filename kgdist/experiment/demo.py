@@ -4,6 +4,7 @@ from pathlib import Path
 
 from kgdist import files
 from kgdist.config import PRESETS, build_config, read_recipe
+from kgdist.data.dataset import stored_edition
 from kgdist.data.prepare import prepare
 from kgdist.data.toy import write_toy_corpus
 from kgdist.progress import notice
@@ -17,5 +18,6 @@ def toy_data(folder: Path) -> str:
     notice(f"using the synthetic toy corpus in {folder}; its figures say nothing about real data")
     with files.locked(folder, wait=True):
         paths = write_toy_corpus(folder / "corpus") | {"out": str(folder / "data")}
-        prepare(build_config(read_recipe(DEMO_RECIPE), {"paths": paths, "prepare.workers": 1}), alone=True)
+        own = {"paths": paths, "prepare.workers": 1, "edition": stored_edition(folder / "data")}
+        prepare(build_config(read_recipe(DEMO_RECIPE), own), alone=True)
     return str(folder / "data")

@@ -20,6 +20,7 @@ from kgdist.evaluation.bleu import Bleu, bleu_of
 from kgdist.evaluation.metrics import Figures, evaluate
 from kgdist.evaluation.perplexity import Perplexity, perplexity
 from kgdist.experiment.plan import Plan, System
+from kgdist.formats import Versioned
 from kgdist.progress import notice
 from kgdist.records import Conversation, Reply
 
@@ -36,7 +37,7 @@ class Result(msgspec.Struct):
     weights: Weights | None
 
 
-class Results(files.Versioned, kw_only=True):
+class Results(Versioned, kw_only=True):
     format: str = "kgdist-results"
     version: int = 1
     data: str

@@ -6,7 +6,8 @@ from kgdist.config import KnowledgeConfig, ModelConfig, TokenizerConfig
 from kgdist.data.dataset import MANIFEST, TOKENIZER, Dataset
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.errors import KgdistError
-from kgdist.files import Versioned, read_versioned, verify
+from kgdist.files import verify
+from kgdist.formats import Versioned, read_versioned
 
 CARD = "config.json"
 WEIGHTS = "model.safetensors"
@@ -14,7 +15,7 @@ WEIGHTS = "model.safetensors"
 
 class ModelCard(Versioned, kw_only=True):
     format: str = "kgdist-model"
-    version: int = 1
+    version: int = 2
     variant: str
     reads_facts: bool
     reverse: bool

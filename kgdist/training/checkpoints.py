@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from kgdist import files
 from kgdist.errors import KgdistError
+from kgdist.formats import Versioned, decode_versioned
 from kgdist.model.storage import load_tensors, save_tensors
 from kgdist.progress import notice
 from kgdist.training.engine import Engine
 
 
-class Progress(files.Versioned, kw_only=True):
+class Progress(Versioned, kw_only=True):
     """All of a run's state but its tensors. The data's position and the random state follow from `step`."""
 
     format: str = "kgdist-checkpoint"
@@ -62,7 +62,7 @@ class Checkpoints:
                 notice(f"kgdist: {error}; trying the checkpoint before it")
                 damaged.append(path)
                 continue
-            progress = files.decode_versioned(note, Progress, path)
+            progress = decode_versioned(note, Progress, path)
             for broken in damaged:
                 broken.replace(broken.with_suffix(".damaged"))
             return progress

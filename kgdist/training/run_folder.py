@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from kgdist import files
-from kgdist.config import Config, Variant, as_tree, differences
+from kgdist.config import EDITION, Config, Variant, as_tree, differences
 from kgdist.errors import KgdistError
+from kgdist.formats import Versioned, read_versioned
 
 RECORD = "run.json"
 _OWNED = ("checkpoints", "model", "tensorboard", "metrics.jsonl", "validation.jsonl", "config.json")
@@ -27,18 +28,44 @@ CHANGEABLE = (
 )
 
 
-class RunRecord(files.Versioned, kw_only=True):
+class RunRecord(Versioned, kw_only=True):
     format: str = "kgdist-run"
-    version: int = 1
+    version: int = 2
+    edition: int = EDITION
     settings: dict[str, Any]
 
 
+def _record(folder: Path) -> RunRecord | None:
+    if not (folder / RECORD).exists():
+        return None
+    record = read_versioned(folder / RECORD, RunRecord)
+    record.settings["train"] = _unchangeable(record.settings["train"])
+    return record
+
+
+def _unchangeable(train: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in train.items() if key not in CHANGEABLE}
+
+
+def _from_config(config: Config) -> dict[str, Any]:
+    return {"seed": config.seed, "model": as_tree(config.model), "train": _unchangeable(as_tree(config.train))}
+
+
+def stored_edition(folder: Path) -> int:
+    """That of the defaults and recipes with which the run in this folder began."""
+    record = _record(folder)
+    return record.edition if record else EDITION
+
+
+def is_same_run(folder: Path, config: Config, data: str) -> bool:
+    """Whether the run in this folder has these settings, and the data with this fingerprint."""
+    record = _record(folder)
+    wanted = _from_config(config) | {"data": data} | ({"variant": config.variant} if config.variant else {})
+    return record is not None and not differences({key: record.settings[key] for key in wanted}, wanted)
+
+
 def fixed_settings(config: Config, name: str, variant: Variant, **others: Any) -> dict[str, Any]:
-    train = {key: value for key, value in as_tree(config.train).items() if key not in CHANGEABLE}
-    return as_tree(
-        {"seed": config.seed, "variant": name, "variants": {"chosen": variant}, "model": config.model, "train": train}
-        | others
-    )
+    return as_tree(_from_config(config) | {"variant": name, "variants": {"chosen": variant}} | others)
 
 
 def has_results(folder: Path) -> bool:
@@ -55,11 +82,10 @@ def open_run(folder: Path, settings: dict[str, Any], config: Config) -> None:
 
     `overwrite` replaces only a different run. A requeued job repeats its flags, and must not start from zero.
     """
-    record = folder / RECORD
-    if not record.exists():
+    if not (record := _record(folder)):
         if taken := [name for name in _OWNED if (folder / name).exists()]:
             raise KgdistError(f"{folder} is not a kgdist run, yet holds {taken[0]}; choose another --out")
-    elif changed := differences(files.read_versioned(record, RunRecord).settings, settings):
+    elif changed := differences(record.settings, settings):
         if not config.overwrite and has_results(folder):
             raise KgdistError(
                 f"{folder} was started with other settings: {'; '.join(changed)}. "
@@ -68,5 +94,5 @@ def open_run(folder: Path, settings: dict[str, Any], config: Config) -> None:
         clear_run(folder)
     for inner in (folder, folder / "checkpoints", folder / "model"):
         files.sweep(inner)
-    files.write_json(record, RunRecord(settings=settings))
+    files.write_json(folder / RECORD, RunRecord(edition=config.edition, settings=settings))
     files.write_json(folder / "config.json", config)

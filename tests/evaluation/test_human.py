@@ -9,7 +9,7 @@ from scipy.stats import ttest_1samp
 
 from kgdist.errors import KgdistError
 from kgdist.evaluation.human import Key, judge
-from kgdist.files import read_versioned
+from kgdist.formats import read_versioned
 from tests.helpers import kgdist, write_rows
 
 
