@@ -23,7 +23,7 @@ from kgdist.cluster.identity import Identity
 from kgdist.config import load_config
 from kgdist.data.dataset import Dataset
 from kgdist.files import remove
-from kgdist.model.network import ConversationModel
+from kgdist.models.network import ConversationModel
 from kgdist.training import loader
 from kgdist.training.exchange import crowded
 

@@ -20,17 +20,17 @@ from kgdist.cli.request import columns
 from kgdist.config import DecodeConfig, load_config
 from kgdist.data.dataset import Dataset
 from kgdist.data.examples import encode_rows
-from kgdist.decoding.nbest import Header, Hypothesis, NBestRow
 from kgdist.files import json_lines
 from kgdist.records import Conversation
+from kgdist.reranking.nbest import Header, Hypothesis, NBestRow
 
 BEAM, STEPS = 200, 30  # 29 words and EOS
 
 
 def run_kgdist(work: Path, rows: list[Conversation], more: list[str]) -> list[float]:
     """Like OpenNMT-py's own clock, this leaves out start-up. Seconds a source, and seconds a reverse-scored token."""
-    from kgdist.decoding.generation import load_on_this_rank, n_best_row, with_reverse_scores
     from kgdist.decoding.search import Searcher
+    from kgdist.reranking.generation import load_on_this_rank, n_best_row, with_reverse_scores
 
     export, reverse = (load_on_this_rank(str(work / name), name == "reverse") for name in ("seq2seq", "reverse"))
     forced = [f"decode.beam_size={BEAM}", f"decode.min_length={STEPS - 1}", f"decode.max_length={STEPS - 1}"]
@@ -51,7 +51,7 @@ def run_textbook(work: Path, rows: list[Conversation]) -> list[float]:
     import torch
 
     from benchmarks.textbook import Textbook, beam_search
-    from kgdist.decoding.generation import load_on_this_rank
+    from kgdist.reranking.generation import load_on_this_rank
 
     export = load_on_this_rank(str(work / "seq2seq"), reverse=False)
     device = export.model.device.type

@@ -16,9 +16,9 @@ from benchmarks.harness import KGDIST, flags, hardware, settings, timed
 from benchmarks.workload import Language, write_corpus
 from kgdist.cli.request import columns
 from kgdist.data.dataset import Dataset
-from kgdist.data.readers import read_conversations
 from kgdist.files import remove, write_json
-from kgdist.model.storage import load_tensors, save_tensors
+from kgdist.inputs.readers import read_conversations
+from kgdist.models.storage import load_tensors, save_tensors
 
 
 def watched(*command: object) -> tuple[float, float]:

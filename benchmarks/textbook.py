@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 from kgdist.data.examples import Examples, Ragged
 from kgdist.data.tokenizer import BOS, EOS, PAD, SPECIALS
-from kgdist.model.network import ConversationModel
+from kgdist.models.network import ConversationModel
 
 
 def _padded(sequences: Ragged, device: torch.device) -> Tensor:

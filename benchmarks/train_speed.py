@@ -48,7 +48,7 @@ def run_textbook(data: Path, task: str, steps: int, warm_up: int) -> None:
     import torch
 
     from benchmarks.textbook import Textbook
-    from kgdist.model.network import ConversationModel
+    from kgdist.models.network import ConversationModel
 
     config, dataset, device = load_config(["paper"]), Dataset(data), "cuda" if torch.cuda.is_available() else "cpu"
     tuned = ConversationModel(config.model, dataset.manifest.vocabulary, task == "facts")

@@ -28,6 +28,11 @@ def fold(text: str) -> str:
     return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
 
 
+def entity_key(name: str) -> str:
+    """Names that differ only in letter case, Unicode form or spacing are one entity."""
+    return " ".join(fold(name).split())
+
+
 def space_out(text: str) -> str:
     """Put spaces around the characters of unspaced scripts, so that splitting at spaces finds words."""
     return text if text.isascii() else _UNSPACED_CHARACTER.sub(r" \g<0> ", text)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import settings
 
 from kgdist.config import build_config, read_recipe
-from kgdist.data.prepare import prepare
-from kgdist.data.toy import write_toy_corpus
+from kgdist.preparing.prepare import prepare
+from kgdist.preparing.toy import write_toy_corpus
 from tests.helpers import trained
 
 os.environ["OMP_NUM_THREADS"] = "1"

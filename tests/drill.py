@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from kgdist.data.toy import write_toy_corpus
+from kgdist.preparing.toy import write_toy_corpus
 from tests.helpers import BIN, ENV, KGDIST, ROOT, TINY, finish, free_port, kgdist, losses, sets, start_ranks, wait_until
 
 KILLS_A_RUN = 5

@@ -12,7 +12,7 @@ import numpy as np
 
 from kgdist.config import ModelConfig, build_config
 from kgdist.data.examples import Examples, Ragged
-from kgdist.data.prepare import prepare
+from kgdist.preparing.prepare import prepare
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -141,7 +141,7 @@ def random_examples(seed, count=7, vocabulary=40, facts=True):
 def random_model(seed=0, vocabulary=40, **sizes):
     import torch
 
-    from kgdist.model.network import ConversationModel
+    from kgdist.models.network import ConversationModel
 
     model = ConversationModel(
         ModelConfig(**{"hidden_size": 12, "embedding_size": 10} | sizes), vocabulary, reads_facts=True

@@ -5,10 +5,10 @@ from pathlib import Path
 from kgdist.cli.request import Request, columns, printable
 from kgdist.cluster.identity import identify
 from kgdist.data import inspection
-from kgdist.data import prepare as preparation
 from kgdist.data.dataset import Dataset, Manifest, stored_edition
-from kgdist.data.importers.convert import convert
-from kgdist.model.card import read_tokenizer
+from kgdist.inputs.importers.convert import convert
+from kgdist.models.card import read_tokenizer
+from kgdist.preparing import prepare as preparation
 from kgdist.progress import notice
 
 

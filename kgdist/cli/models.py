@@ -6,10 +6,10 @@ from kgdist.cli.request import Request, columns
 from kgdist.cluster.identity import identify
 from kgdist.config import EDITION, Config, as_tree, read_recipe
 from kgdist.data.dataset import Dataset
-from kgdist.decoding import nbest
 from kgdist.errors import KgdistError
 from kgdist.experiment.demo import DEMO_FOLDER, DEMO_RECIPE, toy_data
-from kgdist.model.card import read_card
+from kgdist.models.card import read_card
+from kgdist.reranking import nbest
 from kgdist.training import run_folder
 from kgdist.training.deepspeed_config import read_deepspeed_file
 
@@ -44,7 +44,7 @@ def train(request: Request) -> None:
 def perplexity(request: Request) -> None:
     from kgdist.cluster.device import claim_device
     from kgdist.evaluation import perplexity as measure
-    from kgdist.model.export import load_export
+    from kgdist.models.export import load_export
 
     config, dataset = request.config, Dataset(request.config.paths.data)
     rows = dataset.rows(dataset.main_corpus(config.corpus), config.split)
@@ -63,7 +63,7 @@ def perplexity(request: Request) -> None:
 
 
 def generate(request: Request) -> None:
-    from kgdist.decoding import generation
+    from kgdist.reranking import generation
 
     if not request.config.overwrite:
         request = request.as_of(nbest.stored_edition(Path(request.config.paths.out)))
@@ -73,7 +73,7 @@ def generate(request: Request) -> None:
 
 
 def rescore(request: Request) -> None:
-    from kgdist.decoding import generation
+    from kgdist.reranking import generation
 
     if generation.rescore(request.config):
         print(request.config.paths.out)
@@ -96,7 +96,7 @@ def demo(request: Request) -> None:
 
 
 def doctor(request: Request) -> None:
-    from kgdist.training.doctor import diagnose
+    from kgdist.cli.doctor import diagnose
 
     findings = diagnose(request.config)
     if identify().rank == 0:

@@ -6,11 +6,11 @@ import msgspec
 
 from kgdist import files
 from kgdist.cli.request import Request, columns, printable
-from kgdist.data.readers import read_replies
-from kgdist.decoding import rerank as reranking
 from kgdist.errors import KgdistError
 from kgdist.formats import read_versioned
+from kgdist.inputs.readers import read_replies
 from kgdist.progress import notice
+from kgdist.reranking import rerank as reranking
 
 
 def _write(request: Request, content: bytes, path: str = "") -> None:
@@ -18,7 +18,7 @@ def _write(request: Request, content: bytes, path: str = "") -> None:
 
 
 def tune(request: Request) -> None:
-    from kgdist.decoding import mert
+    from kgdist.reranking import mert
 
     config = request.config
     weights = mert.tune(Path(config.paths.nbest), config.evaluate, config.seed)
@@ -87,7 +87,7 @@ def judgements(request: Request) -> None:
 
 
 def submission(request: Request) -> None:
-    from kgdist.data.importers.dstc import dstc7_submission
+    from kgdist.inputs.importers.dstc import dstc7_submission
 
     paths = request.config.paths
     _write(request, dstc7_submission(Path(paths.input), read_replies(paths.replies, request.config.reader)))

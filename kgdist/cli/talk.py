@@ -8,7 +8,7 @@ from pathlib import Path
 from kgdist import files
 from kgdist.api import Answer, Responder
 from kgdist.cli.request import Request, printable
-from kgdist.data.readers import read_conversations
+from kgdist.inputs.readers import read_conversations
 from kgdist.progress import notice, progress_bar
 
 

@@ -1,1 +1,1 @@
-"""Readers, tokenizer, shard writer, shard streams and the toy corpus."""
+"""Prepared data: examples, shards, streams and the tokenizer."""

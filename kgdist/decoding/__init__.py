@@ -1,1 +1,1 @@
-"""Search, N-best files, reverse scoring, MERT and reranking."""
+"""Beam search, sampling, and the rules on what may be said."""

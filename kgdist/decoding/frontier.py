@@ -9,8 +9,8 @@ from kgdist.config import DecodeConfig
 from kgdist.data.examples import Examples
 from kgdist.data.tokenizer import BOS, EOS
 from kgdist.decoding.lexicon import Lexicons
-from kgdist.model.copying import mix_vocabulary
-from kgdist.model.network import ConversationModel
+from kgdist.models.copying import mix_vocabulary
+from kgdist.models.network import ConversationModel
 
 
 def _forbid(logits: Tensor, rows: Tensor, tokens: Tensor) -> None:

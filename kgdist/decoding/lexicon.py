@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 from kgdist.config import DecodeConfig
 from kgdist.data.examples import Examples
 from kgdist.data.tokenizer import EOS, PAD, SPECIALS, Tokenizer
-from kgdist.model.network import ConversationModel
-from kgdist.model.softmax_kernel import LOG2_E, TILE_ELEMENTS, product
+from kgdist.kernels.loss_cpu import LOG2_E, TILE_ELEMENTS, product
+from kgdist.models.network import ConversationModel
 
 BLOCK = 128  # a lexicon is padded to whole blocks, for `best_in_blocks`
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

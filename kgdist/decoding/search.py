@@ -17,7 +17,7 @@ from kgdist.data.tokenizer import EOS, Tokenizer
 from kgdist.decoding.frontier import Frontier
 from kgdist.decoding.lexicon import BLOCK, Lexicons
 from kgdist.errors import KgdistError
-from kgdist.model.network import ConversationModel
+from kgdist.models.network import ConversationModel
 from kgdist.records import Conversation
 
 _HYPOTHESES_AT_ONCE = {"cpu": 800, "cuda": 12_800}

@@ -11,11 +11,11 @@ from statistics import fmean
 import msgspec
 import numpy as np
 
-from kgdist.data.sheets import read_sheet, sheet_bytes
 from kgdist.errors import KgdistError
 from kgdist.evaluation.metrics import paired
 from kgdist.files import fingerprint
 from kgdist.formats import Versioned
+from kgdist.inputs.sheets import read_sheet, sheet_bytes
 from kgdist.records import Name, Reply
 
 QUESTIONS = ("appropriate", "informative")

@@ -11,8 +11,8 @@ from kgdist.data.examples import encode_rows
 from kgdist.data.tokenizer import UNK
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bootstrap import interval, resampled_sums
-from kgdist.model.export import Export
-from kgdist.model.scoring import score_examples
+from kgdist.models.export import Export
+from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
 from kgdist.text import count_words
 

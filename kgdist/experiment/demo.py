@@ -5,8 +5,8 @@ from pathlib import Path
 from kgdist import files
 from kgdist.config import PRESETS, build_config, read_recipe
 from kgdist.data.dataset import stored_edition
-from kgdist.data.prepare import prepare
-from kgdist.data.toy import write_toy_corpus
+from kgdist.preparing.prepare import prepare
+from kgdist.preparing.toy import write_toy_corpus
 from kgdist.progress import notice
 
 DEMO_FOLDER = "runs/demo"

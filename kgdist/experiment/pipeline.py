@@ -3,12 +3,12 @@
 from kgdist import files
 from kgdist.cluster import stop
 from kgdist.config import Config, updated
-from kgdist.decoding.generation import generate
 from kgdist.experiment.plan import Layers, Plan, make_plan
 from kgdist.experiment.report import html_report
 from kgdist.experiment.results import Results, collect
 from kgdist.experiment.tables import latex, make_tables, markdown
 from kgdist.progress import notice
+from kgdist.reranking.generation import generate
 from kgdist.training.trainer import train
 
 

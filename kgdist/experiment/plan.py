@@ -9,8 +9,8 @@ from kgdist.cluster.identity import identify
 from kgdist.config import Config, read_recipe, updated
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
-from kgdist.model.card import WEIGHTS
-from kgdist.model.storage import recorded_checksum
+from kgdist.models.card import WEIGHTS
+from kgdist.models.storage import recorded_checksum
 from kgdist.progress import notice
 from kgdist.training.deepspeed_config import read_deepspeed_file
 from kgdist.training.schedule import missing_streams

@@ -11,10 +11,6 @@ from msgspec.structs import replace
 from kgdist import files
 from kgdist.cluster import stop
 from kgdist.config import Corpus
-from kgdist.decoding.generation import load_on_this_rank
-from kgdist.decoding.mert import tune
-from kgdist.decoding.nbest import read_header
-from kgdist.decoding.rerank import Weights, rerank
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bleu import Bleu, bleu_of
 from kgdist.evaluation.metrics import Figures, evaluate
@@ -23,6 +19,10 @@ from kgdist.experiment.plan import Plan, System
 from kgdist.formats import Versioned
 from kgdist.progress import notice
 from kgdist.records import Conversation, Reply
+from kgdist.reranking.generation import load_on_this_rank
+from kgdist.reranking.mert import tune
+from kgdist.reranking.nbest import read_header
+from kgdist.reranking.rerank import Weights, rerank
 
 T = TypeVar("T")
 _CONSTANT_CANDIDATES = 50

@@ -5,10 +5,10 @@ import functools
 from msgspec.structs import replace
 
 from kgdist.config import KnowledgeConfig
-from kgdist.knowledge.index import FactIndex, build_index, entity_key
+from kgdist.knowledge.index import FactIndex, build_index
 from kgdist.knowledge.linking import Linker
 from kgdist.records import Conversation, Fact
-from kgdist.text import sentences
+from kgdist.text import entity_key, sentences
 
 
 @functools.lru_cache(maxsize=8)  # the rows of one dialogue follow each other and share their facts

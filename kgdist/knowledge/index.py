@@ -14,12 +14,7 @@ import numpy as np
 from kgdist.config import KnowledgeConfig
 from kgdist.errors import KgdistError
 from kgdist.records import MAX_FACTS_PER_ENTITY, Fact
-from kgdist.text import fold, sentences, terms
-
-
-def entity_key(name: str) -> str:
-    """Names that differ only in letter case, Unicode form or spacing are one entity."""
-    return " ".join(fold(name).split())
+from kgdist.text import entity_key, sentences, terms
 
 
 def _offsets(counts: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kgdist.errors import KgdistError
 from kgdist.formats import Versioned, decode_versioned
-from kgdist.model.storage import load_tensors, save_tensors
+from kgdist.models.storage import load_tensors, save_tensors
 from kgdist.progress import notice
 from kgdist.training.engine import Engine
 

@@ -16,7 +16,7 @@ from kgdist.cluster.group import Group
 from kgdist.cluster.identity import deepspeed_variables
 from kgdist.config import Config
 from kgdist.errors import KgdistError
-from kgdist.model.network import ConversationModel
+from kgdist.models.network import ConversationModel
 from kgdist.training.deepspeed_config import DeepSpeedFile
 from kgdist.training.exchange import Exchange
 from kgdist.training.graphs import GraphedModel

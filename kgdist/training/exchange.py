@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kgdist.cluster.group import Group
-from kgdist.model.network import ConversationModel
+from kgdist.models.network import ConversationModel
 
 
 def crowded(rows: float, table_rows: int) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kgdist.model.batch import Batch
-from kgdist.model.network import ConversationModel
+from kgdist.models.batch import Batch
+from kgdist.models.network import ConversationModel
 
 _MOST_GRAPHS = 32  # each keeps its own gradients; further shapes run without a graph
 _Pass = Callable[[], tuple[Tensor | None, ...]]

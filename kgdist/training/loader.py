@@ -14,8 +14,8 @@ from kgdist.config import Config, Mix, Variant
 from kgdist.data.dataset import Dataset
 from kgdist.data.streams import Stream
 from kgdist.data.tokenizer import EOS
-from kgdist.model.batch import Batch, Candidates
-from kgdist.model.padding import padded
+from kgdist.models.batch import Batch, Candidates
+from kgdist.models.padding import padded
 from kgdist.training.schedule import draw_tasks, sample_vocabulary
 
 _READ_AHEAD = 4

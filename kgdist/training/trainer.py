@@ -14,10 +14,10 @@ from kgdist.config import Config
 from kgdist.data.dataset import TOKENIZER, Dataset
 from kgdist.errors import KgdistError, Stopped
 from kgdist.evaluation.perplexity import exp_or_inf
-from kgdist.model.card import WEIGHTS, ModelCard
-from kgdist.model.export import Export, load_export, save_export
-from kgdist.model.network import ConversationModel
-from kgdist.model.storage import load_tensors
+from kgdist.models.card import WEIGHTS, ModelCard
+from kgdist.models.export import Export, load_export, save_export
+from kgdist.models.network import ConversationModel
+from kgdist.models.storage import load_tensors
 from kgdist.progress import notice
 from kgdist.training import loader
 from kgdist.training.checkpoints import Checkpoints, Progress

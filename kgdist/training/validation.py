@@ -12,8 +12,8 @@ from kgdist.config import Config, DecodeConfig, Variant
 from kgdist.data.dataset import Dataset
 from kgdist.data.examples import Examples, encode_rows
 from kgdist.decoding.search import Searcher
-from kgdist.model.network import ConversationModel
-from kgdist.model.scoring import score_examples
+from kgdist.models.network import ConversationModel
+from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
 
 _SAMPLES = 4

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from kgdist.api import Fact, KgdistError, Responder
-from kgdist.data import fact_cache
+from kgdist.knowledge import fact_cache
 from tests.helpers import kgdist, read_rows, run, write_rows
 
 

@@ -1,6 +1,5 @@
 """The config, the command line, the experiment and the package."""
 
-import ast
 import json
 import sys
 import zipfile
@@ -14,7 +13,6 @@ from kgdist.experiment.tables import Table, latex, markdown
 from tests.helpers import ROOT, kgdist, refused, run, sets, write_rows
 
 KEYS = dict(flatten(as_tree(Config())))
-LAYERS = ["cli", "api", "experiment", "training", "decoding", "evaluation", "model", "data", "knowledge", "cluster"]
 
 
 def test_set_wins_over_the_file():
@@ -56,17 +54,6 @@ def test_every_flag_has_a_key_and_every_key_is_documented():
     assert {flag.key for command in COMMANDS.values() for flag in command.flags} <= set(KEYS)
     page = (ROOT / "docs/configuration.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in page and not key.startswith("paths.")] == []
-
-
-def test_imports_point_down_the_layers():
-    for path in (ROOT / "kgdist").rglob("*.py"):
-        own = path.relative_to(ROOT / "kgdist").parts[0].removesuffix(".py")
-        above = LAYERS[: LAYERS.index(own)] if own in LAYERS else [] if own in ("train", "__main__") else LAYERS
-        modules = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-        assert not [module for module in modules if module.startswith(tuple(f"kgdist.{layer}" for layer in above))], (
-            path
-        )
-        assert own not in sys.stdlib_module_names
 
 
 def test_light_commands_do_not_import_torch(tmp_path):

@@ -15,8 +15,8 @@ from kgdist.data.examples import Examples, Ragged, encode_rows
 from kgdist.data.tokenizer import EOS, SPECIALS, train_tokenizer
 from kgdist.decoding.lexicon import BLOCK, Lexicons
 from kgdist.decoding.search import Searcher, best_in_blocks
-from kgdist.model.scoring import score_examples
-from kgdist.model.softmax_kernel import TILE_ELEMENTS
+from kgdist.kernels.loss_cpu import TILE_ELEMENTS
+from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
 from tests.helpers import random_model
 

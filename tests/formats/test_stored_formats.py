@@ -10,14 +10,14 @@ from kgdist.api import Responder
 from kgdist.cli.main import main
 from kgdist.config import EDITION, Config, as_tree, flatten, former_edition, load_config
 from kgdist.data.dataset import Dataset, Manifest
-from kgdist.data.readers import read_replies
-from kgdist.decoding.nbest import Header, read_rows
-from kgdist.decoding.rerank import read_weights, rerank
 from kgdist.evaluation.human import Key
 from kgdist.experiment.results import Results
 from kgdist.formats import decode_versioned, read_versioned, upgraded
-from kgdist.model.card import ModelCard
-from kgdist.model.storage import load_tensors
+from kgdist.inputs.readers import read_replies
+from kgdist.models.card import ModelCard
+from kgdist.models.storage import load_tensors
+from kgdist.reranking.nbest import Header, read_rows
+from kgdist.reranking.rerank import read_weights, rerank
 from kgdist.training.checkpoints import Progress
 from kgdist.training.run_folder import CHANGEABLE, RunRecord, stored_edition
 from kgdist.training.trainer import train

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from kgdist.errors import KgdistError
-from kgdist.model.batch import Batch, Candidates
-from kgdist.model.padding import padded
+from kgdist.models.batch import Batch, Candidates
+from kgdist.models.padding import padded
 from kgdist.training.graphs import GraphedModel, shape_of
 from kgdist.training.schedule import sample_vocabulary
 from tests.helpers import losses, random_examples, random_model, trained

@@ -11,7 +11,7 @@ import torch
 from kgdist.data.dataset import Dataset, StoredFile
 from kgdist.data.shards import read_block, write_shard
 from kgdist.files import checksum, write_json
-from kgdist.model.export import load_export
+from kgdist.models.export import load_export
 from tests.helpers import (
     BIN,
     KGDIST,
@@ -137,7 +137,7 @@ def test_a_nan_on_one_rank_makes_all_skip_the_step(sparse, tmp_path):
     program = """if True:
         import itertools, os
         from kgdist.cli.main import main
-        from kgdist.model.network import ConversationModel as Model
+        from kgdist.models.network import ConversationModel as Model
         forward, calls = Model.forward, itertools.count(1)
         if os.environ["RANK"] == "1":
             Model.forward = lambda *given: forward(*given) * (float("nan") if next(calls) == 4 else 1)
@@ -154,7 +154,7 @@ def test_the_output_layer_travels_once_a_step_and_before_the_encoder_has_its_gra
     program = """if True:
         import torch.distributed as dist
         from kgdist.cli.main import main
-        from kgdist.model.gru_kernel import _Recurrence
+        from kgdist.kernels.gru_cpu import _Recurrence
         reduce, backward = dist.all_reduce, _Recurrence.backward
         dist.all_reduce = lambda tensor, **how: print("reduce", tensor.numel()) or reduce(tensor, **how)
         _Recurrence.backward = lambda *given: print("recurrence") or backward(*given)

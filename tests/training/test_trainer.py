@@ -16,9 +16,9 @@ from kgdist.config import build_config
 from kgdist.errors import KgdistError
 from kgdist.evaluation.perplexity import perplexity
 from kgdist.files import locked
-from kgdist.model.export import load_export
-from kgdist.model.network import ConversationModel
-from kgdist.model.storage import load_tensors
+from kgdist.models.export import load_export
+from kgdist.models.network import ConversationModel
+from kgdist.models.storage import load_tensors
 from kgdist.training.deepspeed_config import read_deepspeed_file
 from tests.helpers import ROOT, TINY, kgdist, losses, numbered, prepared, read_rows, refused, sets, trained
 

@@ -1,0 +1,1 @@
+"""Users' files: readers, tables and importers."""

@@ -1,0 +1,1 @@
+"""The hot loops. Each has its plain, CPU and Triton forms behind one function."""

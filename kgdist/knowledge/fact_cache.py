@@ -1,0 +1,49 @@
+"""Indexes of large facts files, kept between runs so that only the first start has to build one."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from kgdist import __version__, files
+from kgdist.config import KnowledgeConfig, ReaderConfig
+from kgdist.errors import KgdistError
+from kgdist.inputs import readers, sources
+from kgdist.knowledge.index import FactIndex, build_index
+from kgdist.progress import notice
+
+CACHED_FROM_BYTES = 2 << 20
+_KEPT = 4
+
+
+def _digest(folder: Path) -> str:
+    return files.fingerprint({path.name: files.checksum(path) for path in folder.iterdir() if path.suffix})
+
+
+def index_facts(patterns: Sequence[str | Path], knowledge: KnowledgeConfig, reader: ReaderConfig) -> FactIndex:
+    """The cache is keyed by the files' content, so an edited file is never answered from its old index."""
+    paths = sources.expand(patterns)
+
+    def build() -> FactIndex:
+        if not len(index := build_index(readers.read_facts(paths, reader), knowledge)):
+            raise KgdistError(f"no fact of {', '.join(map(str, paths))} is usable: {index.dropped}")
+        return index
+
+    if sum(path.stat().st_size for path in paths) < CACHED_FROM_BYTES:
+        return build()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kgdist"
+    folder = cache / files.fingerprint([__version__, list(map(files.checksum, paths)), knowledge, reader])
+    if (folder / "digest").is_file() and (folder / "digest").read_bytes() == _digest(folder).encode():
+        return FactIndex.load(folder)
+    notice(f"indexing the facts; later starts will find the index in {cache}")
+    index = build()
+    try:
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.discard(folder)
+        with files.staged(folder) as scratch:
+            index.save(scratch)
+            (scratch / "digest").write_text(_digest(scratch))
+        for old in sorted(cache.glob("*/digest"), key=os.path.getmtime)[:-_KEPT]:
+            files.discard(old.parent)
+    except (OSError, KgdistError) as error:
+        notice(f"the index could not be kept ({error})")
+    return index

@@ -1,1 +1,0 @@
-"""Dialog encoder, facts encoder and decoder, their tuned kernels, and the export."""

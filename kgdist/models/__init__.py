@@ -1,0 +1,1 @@
+"""The model protocol, exports, and a folder for each family."""

@@ -1,0 +1,1 @@
+"""The stages of `prepare`: splits, the leak filter, selection and shard writing."""

@@ -1,0 +1,1 @@
+"""N-best files, reverse scoring, MERT and reranking."""

@@ -1,0 +1,126 @@
+import json
+import os
+
+import pytest
+
+from kgdist.config import build_config
+from kgdist.errors import KgdistError
+from kgdist.inputs.importers.convert import convert
+from tests.helpers import kgdist, prepared, read_rows, write_rows
+
+
+def imported(folder, kind, contents, **settings):
+    for name, content in contents.items():
+        (folder / name).write_bytes((content if isinstance(content, str) else json.dumps(content)).encode())
+    result = convert(
+        kind, [str(folder / name) for name in contents], build_config({"paths.out": str(folder / "out")}, settings)
+    )
+    facts = folder / "out/facts.jsonl"
+    return read_rows(folder / "out/conversations.jsonl"), read_rows(facts) if facts.exists() else [], result.left_out
+
+
+def test_the_knowledge_tracks(tmp_path):
+    knowledge = {
+        "hotel": {
+            "1": {
+                "name": "Ash",
+                "reviews": {"0": {"sentences": {"0": "Quiet."}}},
+                "faqs": {"0": {"question": "Pets?", "answer": "No."}},
+            },
+            "2": {"name": "ASH", "docs": {"0": {"title": "Pool?", "body": "Yes."}}},
+        },
+        "taxi": {"*": {"name": None, "docs": {"0": {"title": "Cash?", "body": "Yes."}}}},
+    }
+    logs = [[{"speaker": "U", "text": "hi"}], [{"speaker": "U", "text": "pool?"}]]
+    labels = [
+        {"target": False},
+        {"target": True, "response": "Yes", "knowledge": [{"domain": "hotel", "entity_id": 2}]},
+    ]
+    rows, facts, left_out = imported(
+        tmp_path, "dstc11", {"labels.json": labels, "knowledge.json": knowledge, "logs.json": logs}
+    )
+    assert [(row["context"], row["response"], row["entities"]) for row in rows] == [
+        (["pool?"], "Yes", ["ASH (hotel 2)"])
+    ]
+    assert [(fact["entity"], fact["text"]) for fact in facts][1:] == [
+        ("Ash (hotel 1)", "Pets? No."),
+        ("ASH (hotel 2)", "Pool? Yes."),
+        ("taxi", "Cash? Yes."),
+    ]
+    assert list(left_out.values()) == [1]
+
+
+def test_dstc7_there_and_back(tmp_path):
+    convos = "h1\tcats\tt1\t5\t2\tSTART EOS owls hoot EOS do they ?\tyes\r\n"
+    convos += 'h2\tcats\tt2\t1\t1\t... "so"\t__UNDISCLOSED__\r\n'
+    pages = "x\tcats\tt1\tw.org\t<p> Owls hoot. They hunt. </p>\nx\tcats\tt2\tw.org\t<title> so </title>\n"
+    rows, *_ = imported(
+        tmp_path, "dstc7", {"convos.txt": convos, "facts.txt": pages}, **{"knowledge.split_sentences": True}
+    )
+    data = prepared(tmp_path, train=[rows[0] | {"response": "no"}], test=rows, facts=tmp_path / "out/facts.jsonl")
+    first, second = data.rows("grounded", "test")
+    assert (first.context, first.facts) == (["owls hoot", "do they ?"], ["They hunt.", "Owls hoot."])
+    assert (second.facts, second.all_references) == (["so"], [])
+    replies = write_rows(tmp_path / "replies.jsonl", [{"id": "h2", "reply": "a\tb\nc"}, {"id": "h1", "reply": "yes"}])
+    kgdist("submission", "--replies", replies, "--input", tmp_path / "convos.txt", "--out", tmp_path / "submission.txt")
+    assert (tmp_path / "submission.txt").read_text() == convos.replace("__UNDISCLOSED__", "a b c").replace("\r", "")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff1 your persona: i ski.\n2 hi\thello\t\ta|b\n\n3 hobby?\tskiing\n1 __SILENCE__\tyo\n2 bye\tciao\n",
+        "text:your persona: i ski.\\nhi\tlabels:hello\ntext:hobby?\tlabels:skiing\tepisode_done:True\n"
+        "text:__SILENCE__\tlabels:yo\ntext:bye\teval_labels:ciao\tepisode_done:True",
+    ],
+)
+def test_parlais_two_formats(tmp_path, text):
+    rows, _, left_out = imported(tmp_path, "parlai", {"a.txt": text})
+    assert [(row["context"], row["response"], row.get("facts")) for row in rows] == [
+        (["hi"], "hello", ["i ski."]),
+        (["hi", "hello", "hobby?"], "skiing", ["i ski."]),
+        (["yo", "bye"], "ciao", None),
+    ]
+    assert rows[0]["dialogue_id"] == rows[1]["dialogue_id"] != rows[2]["dialogue_id"]
+    assert sum(left_out.values()) == 1
+
+
+def test_chat_messages(tmp_path):
+    turns = [
+        ("system", "We open at 9."),
+        ("User", [{"type": "text", "text": "When?"}]),
+        ("assistant", "At 9."),
+        ("user", "Thanks"),
+    ]
+    rows, _, left_out = imported(
+        tmp_path, "messages", {"a.jsonl": {"messages": [{"role": r, "content": c} for r, c in turns]}}
+    )
+    assert [(row["context"], row["response"], row["facts"]) for row in rows] == [
+        (["When?"], "At 9.", ["We open at 9."])
+    ]
+    assert left_out == {"last turn without an answer": 1}
+
+
+def test_aligned_lines(tmp_path):
+    rows, *_ = imported(tmp_path, "lines", {"s": "a\tb\nc\u2028d\n\n", "r": "x\ny", "f": "f1\tf2\n\n"})
+    assert rows == [
+        {"context": ["a", "b"], "response": "x", "facts": ["f1", "f2"]},
+        {"context": ["c\u2028d"], "response": "y"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "contents", "message"),
+    [
+        ("lines", {"s": "a\nb\n", "r": "x\n"}, "r has no line 2"),
+        ("dstc7", {"f": "a\tb\tc\td\te\n", "c": ""}, "line 1 has 5 tab-separated columns"),
+        ("messages", {"m": '\n{"messages": 3}'}, "m, line 2"),
+        ("parlai", {"p": "hello"}, "neither of ParlAI's formats"),
+        ("parlai", {"p": ""}, "no conversation found"),
+        ("xml", {"p": ""}, "unknown format"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(tmp_path, kind, contents, message):
+    with pytest.raises(KgdistError, match=message):
+        imported(tmp_path, kind, contents)
+    assert sorted(os.listdir(tmp_path)) == sorted(contents)
