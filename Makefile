@@ -18,6 +18,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	KGDIST_TEST_GPU=1 $(BIN)/pytest --quiet -rN
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -41,6 +42,7 @@ benchmark: $(READY) $(OPENNMT)/.ready
 	$(BIN)/python -m benchmarks.train_speed --opennmt $(OPENNMT)
 	$(BIN)/python -m benchmarks.decode_speed --opennmt $(OPENNMT)
 	$(BIN)/python -m benchmarks.data_parallel
+	$(BIN)/python -m benchmarks.host_speed
 	$(BIN)/python -m benchmarks.chat_latency
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.endurance

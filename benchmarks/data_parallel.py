@@ -18,14 +18,13 @@ import torch
 from benchmarks.harness import ENV, FP32, hardware, log_rows, paper_size_data, take_turns, token_rate, training
 from benchmarks.train_speed import VARIANTS
 from kgdist.cli.request import columns
-from kgdist.cluster.group import Group
-from kgdist.cluster.identity import Identity
 from kgdist.config import load_config
 from kgdist.data.dataset import Dataset
+from kgdist.data.streams import Stream
 from kgdist.files import remove
-from kgdist.models.network import ConversationModel
-from kgdist.training import loader
-from kgdist.training.exchange import crowded
+from kgdist.models.families import build_model
+from kgdist.models.protocol import Model
+from kgdist.training.shares import Dealer
 
 BATCH, WARM_UP = 128, 2  # the batch is of one rank
 
@@ -52,24 +51,18 @@ def measured(data: Path, run: Path, steps: int, variant: str, ranks: int) -> tup
     return rate, (sent[steps] - sent[WARM_UP]) / (steps - WARM_UP) / ranks
 
 
-def counted(dataset: Dataset, model: ConversationModel, ranks: int, batch: int, variant: str, samples: int) -> float:
-    """The bytes that a rank sends in the first step, from the rows that the ranks' shares really touch."""
-    own = [f"train.batch_size={batch}", f"train.accumulation={ranks}", f"train.softmax_samples={samples}"]
-    config, alone = load_config(["paper"], own), Group(Identity(), torch.device("cpu"), None)
-    shares = next(loader.steps(dataset, config.variants[variant], config, alone, 0)).batches
-    ring, parameters = 2 * (ranks - 1) / ranks, dict(model.named_parameters())
-    tables = {"source_table": "source", "target_table": "inputs", "facts_encoder.A": "bags", "facts_encoder.C": "bags"}
-    total = 0.0
-    for name, parameter in parameters.items():
-        if name == "output_weight" and samples:
-            total += ring * len(shares[0].candidates.ids) * parameter[0].nbytes
-        elif name not in tables:
-            total += ring * parameter.nbytes
-        elif getattr(shares[0], tables[name]):
-            rows = [len(getattr(share, tables[name]).types) for share in shares]
-            gathered = (ranks - 1) * max(rows) * (parameter[0].nbytes + 8)  # padded to the most, with an index each
-            total += ring * parameter.nbytes if crowded(sum(rows), len(parameter)) else gathered
-    return total
+def counted(dataset: Dataset, model: Model, ranks: int, batch: int, variant: str, samples: int) -> float:
+    """The bytes that a rank sends round a ring in the first step, from the rows that the global batch really names."""
+    config = load_config(["paper"], [f"train.batch_size={batch}", f"train.softmax_samples={samples}"])
+    streams = [Stream(dataset, mix, 0) for mix in config.variants[variant].mix]
+    step = next(Dealer(model, streams, config.train, 0, 0, ranks).steps(0, longest_first=False))
+    rows = step.shares[0].global_rows
+    sizes = (
+        len(rows[name]) * parameter[0].nbytes if name in rows else parameter.nbytes
+        for name, parameter in model.named_parameters()
+        if step.grounded or not name.startswith("facts_encoder")
+    )
+    return 2 * (ranks - 1) / ranks * sum(sizes)
 
 
 def main() -> None:
@@ -94,7 +87,7 @@ def main() -> None:
 
     dataset = Dataset(data)
     with torch.device("meta"):
-        model = ConversationModel(load_config(["paper"]).model, dataset.manifest.vocabulary, reads_facts=True)
+        model = build_model(load_config(["paper"]).model, dataset.manifest.vocabulary, reads_facts=True)
     rows = [("MB sent: ranks", "global batch", "dense DDP", "NOFACTS", "FACTS", "NOFACTS, sampled", "FACTS, sampled")]
     for ranks, batch in ((2, 2 * BATCH), (8, 8 * BATCH), (64, 64 * BATCH), (64, BATCH)):
         dense = 2 * (ranks - 1) / ranks * sum(parameter.nbytes for parameter in model.parameters())

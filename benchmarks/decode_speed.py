@@ -47,19 +47,14 @@ def run_kgdist(work: Path, rows: list[Conversation], more: list[str]) -> list[fl
 
 
 def run_textbook(work: Path, rows: list[Conversation]) -> list[float]:
-    """All sources in one batch; on a GPU, in bf16."""
-    import torch
-
-    from benchmarks.textbook import Textbook, beam_search
+    from benchmarks.textbook import Textbook, search_with_text
     from kgdist.reranking.generation import load_on_this_rank
 
     export = load_on_this_rank(str(work / "seq2seq"), reverse=False)
-    device = export.model.device.type
-    model, examples = Textbook(export.model).to(device), encode_rows(rows, export.tokenizer)
-    for _ in range(1 if device == "cpu" else 2):
+    model = Textbook(export.model).to(export.model.device)
+    for _ in range(1 if export.model.device.type == "cpu" else 2):
         began = time.perf_counter()
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            beam_search(model, examples, BEAM, STEPS - 1).tolist()
+        search_with_text(model, export.tokenizer, rows, BEAM, STEPS - 1)
     return [(time.perf_counter() - began) / len(rows)]
 
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from benchmarks.workload import Language, write_corpus
 from kgdist.config import load_config
@@ -67,7 +68,7 @@ def token_rate(rows: list[dict]) -> float:
     return sum(row["tokens"] for row in rows) / step_seconds(rows)
 
 
-def take_turns(contestants: Mapping[str, Callable[[], tuple]], rounds: int) -> dict[str, list[tuple]]:
+def take_turns(contestants: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list]:
     """A machine's speed wanders, so each round runs every contestant once."""
     results = defaultdict(list)
     for _ in range(rounds):
@@ -93,10 +94,12 @@ def gains_by_bf16() -> bool:
     return not torch.cuda.is_available() and choose_precision("auto", torch.device("cpu"), width) == "bf16"
 
 
-def paper_size_data(work: Path) -> Path:
+def paper_size_data(work: Path, held_out: int = 64, recipe: str = "paper") -> Path:
     """A vocabulary of 50,000 words; about 27 source and 14 target tokens; ten facts on grounded rows."""
     data = work / "data"
     if not (data / MANIFEST).exists():
         inputs = write_corpus(work / "corpus", Language(60_000), 120_000, 10_000, 10_000, words=(13, 13))
-        timed(*KGDIST, "prepare", *flags(inputs), "--out", data, "--config", "paper", *settings("holdout.rows=64"))
+        timed(
+            *KGDIST, "prepare", *flags(inputs), "--out", data, "--config", recipe, *settings(f"holdout.rows={held_out}")
+        )
     return data

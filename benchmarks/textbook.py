@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
-from kgdist.data.examples import Examples, Ragged
-from kgdist.data.tokenizer import BOS, EOS, PAD, SPECIALS
-from kgdist.models.network import ConversationModel
+from kgdist.data.examples import Examples, Ragged, encode_rows
+from kgdist.data.tokenizer import BOS, EOS, PAD, SPECIALS, Tokenizer
+from kgdist.models.protocol import Model
+from kgdist.records import Conversation
 
 
 def _padded(sequences: Ragged, device: torch.device) -> Tensor:
@@ -18,10 +19,10 @@ def _padded(sequences: Ragged, device: torch.device) -> Tensor:
 
 
 class Textbook(nn.Module):
-    def __init__(self, tuned: ConversationModel) -> None:
+    def __init__(self, tuned: Model) -> None:
         """A copy of a tuned model's sizes and weights."""
         super().__init__()
-        config, vocabulary = tuned.config, len(tuned.output_bias)
+        config, vocabulary = tuned.config, tuned.vocabulary
         size, hidden, layers = config.vector_size, config.hidden_size, config.layers
         self.source_table, self.target_table = nn.Embedding(vocabulary, size), nn.Embedding(vocabulary, size)
         self.encoder = nn.GRU(size, hidden, layers, batch_first=True)
@@ -73,8 +74,8 @@ class Textbook(nn.Module):
 
 
 @torch.inference_mode()
-def beam_search(model: Textbook, examples: Examples, beam: int, words: int) -> Tensor:
-    """The scores [examples, beam] of replies of a forced length, by `log_softmax` and a flat `topk`."""
+def beam_search(model: Textbook, examples: Examples, beam: int, words: int) -> tuple[Tensor, Tensor]:
+    """Replies of a forced length, by `log_softmax` and a flat `topk`: scores [examples, beam] and tokens."""
     state = model.first_state(examples)  # [layers, hypotheses, hidden]
     scores = torch.zeros(len(examples), 1, device=state.device)
     tokens = torch.full((len(examples), 1), BOS, device=state.device)
@@ -88,4 +89,13 @@ def beam_search(model: Textbook, examples: Examples, beam: int, words: int) -> T
             scores, best = sums.topk(min(beam, sums.shape[1]))
             origins = (firsts + best // size).flatten()
             state, tokens = state[:, origins], torch.cat([tokens[origins], (best % size).view(-1, 1)], 1)
-    return (scores + log_probs[..., EOS]).sort(descending=True).values
+    scores, order = (scores + log_probs[..., EOS]).sort(descending=True)
+    return scores, tokens[:, 1:].unflatten(0, scores.shape).take_along_dim(order[..., None], 1)
+
+
+def search_with_text(model: Textbook, tokenizer: Tokenizer, rows: list[Conversation], beam: int, words: int) -> list:
+    """All rows in one batch, and all text in one call; on a GPU, in bf16."""
+    device = model.output.weight.device.type
+    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+        scores, tokens = beam_search(model, encode_rows(rows, tokenizer), beam, words)
+    return list(zip(tokenizer.decode_all(tokens.flatten(0, 1).tolist()), scores.flatten().tolist()))

@@ -43,20 +43,24 @@ def kgdist_rate(data: Path, run: Path, steps: int, warm_up: int, task: str, *mor
     return token_rate(rows), peak, fmean(row["data_wait_share"] for row in rows)
 
 
-def run_textbook(data: Path, task: str, steps: int, warm_up: int) -> None:
-    """Dense fused Adam and clipping; on a GPU, cuDNN and bf16 autocast. Prints tokens a second."""
+def textbook_rate(data: Path, task: str, steps: int, warm_up: int, *pairs: str) -> float:
+    """Dense fused Adam and clipping; on a GPU, cuDNN and bf16 autocast. Tokens a second after the warm-up."""
     import torch
 
     from benchmarks.textbook import Textbook
-    from kgdist.models.network import ConversationModel
+    from kgdist.models.families import build_model
 
-    config, dataset, device = load_config(["paper"]), Dataset(data), "cuda" if torch.cuda.is_available() else "cpu"
-    tuned = ConversationModel(config.model, dataset.manifest.vocabulary, task == "facts")
+    config, dataset, device = (
+        load_config(["paper"], pairs),
+        Dataset(data),
+        "cuda" if torch.cuda.is_available() else "cpu",
+    )
+    tuned = build_model(config.model, dataset.manifest.vocabulary, task == "facts")
     tuned.initialise(0)
     model = Textbook(tuned).to(device)
     del tuned
     optimizer, stream = torch.optim.Adam(model.parameters(), 0.001, fused=True), Stream(dataset, MIXES[task], 0)
-    for step in range(steps):
+    for step in range(warm_up + steps):
         if step in (0, warm_up):
             torch.cpu.synchronize() if device == "cpu" else torch.cuda.synchronize()
             began, tokens = time.perf_counter(), 0
@@ -69,7 +73,7 @@ def run_textbook(data: Path, task: str, steps: int, warm_up: int) -> None:
         optimizer.zero_grad()
         tokens += len(examples.target.values) + len(examples)
     loss.item()
-    print(tokens / (time.perf_counter() - began))
+    return tokens / (time.perf_counter() - began)
 
 
 def table(results: dict[str, list[tuple]]) -> str:
@@ -90,19 +94,18 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="timed steps a turn")
     parser.add_argument("--warm-up", type=int, default=2, help="at least 2")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--graphs", action="store_true", help="time train.cuda_graphs in place of the sampled softmax")
     parser.add_argument("--textbook", choices=MIXES, help=argparse.SUPPRESS)
     options = parser.parse_args()
     data, warm_up, steps = paper_size_data(options.work), options.warm_up, options.steps + options.warm_up
     if options.textbook:
-        return run_textbook(data, options.textbook, steps, warm_up)
+        return print(textbook_rate(data, options.textbook, options.steps, warm_up))
 
     def textbook(task: str) -> tuple[float, float]:
         child = timed(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--textbook", task)
         return float(child.output.split()[-1]), child.peak_gb
 
     ours, contestants = partial(kgdist_rate, data, options.work / "run", steps, warm_up), {}
-    option = "train.cuda_graphs=true" if options.graphs else "train.softmax_samples=4096"
+    option = "train.softmax_samples=4096"
     like_peer = [FP32] if gains_by_bf16() else []
     for task in MIXES:
         if options.opennmt and task == "nofacts":

@@ -122,7 +122,8 @@ class TrainConfig(Section, frozen=True):
     clip_norm: Amount = 5.0
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     softmax_samples: Count = 0
-    cuda_graphs: bool = False
+    cuda_graphs: bool | None = None
+    deterministic: bool = False
     validate_every: Positive = 500
     validation_rows: Positive = 5_000
     patience: Count = 5
@@ -144,7 +145,7 @@ class DecodeConfig(Section, frozen=True):
     length_bonus: Annotated[float, Meta(ge=-1e6, le=1e6)] = 0.0
     block_ngrams: Count = 0
     shortlist: Count = 0
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     top_k: Positive = 10
     top_p: Annotated[float, Meta(gt=0, le=1)] = 0.9
     temperature: Annotated[float, Meta(gt=0, le=100)] = 1.0
@@ -194,6 +195,10 @@ class Variant(Section, frozen=True):
             raise ValueError(f"stop_on must be one of {', '.join(streams)}")
         if len({entry.task == "reverse" for entry in self.mix}) > 1:
             raise ValueError("the reverse task cannot be mixed with the others")
+
+    @property
+    def reads_facts(self) -> bool:
+        return any(entry.task in ("facts", "autoencoder") for entry in self.mix)
 
 
 class Config(Section, frozen=True):

@@ -13,3 +13,8 @@ class Stopped(Exception):
     def __init__(self, signum: int, saved: str) -> None:
         self.signal = signal.Signals(signum)
         super().__init__(f"stopped by {self.signal.name}; {saved}. Run the same command to continue.")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's own words for what went wrong, without its stack or advice."""
+    return f"{type(error).__name__}: {next(filter(None, map(str.strip, str(error).splitlines())), '')}"

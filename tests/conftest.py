@@ -1,26 +1,53 @@
 import os
+from importlib.metadata import version
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
 from kgdist.config import build_config, read_recipe
 from kgdist.preparing.prepare import prepare
 from kgdist.preparing.toy import write_toy_corpus
-from tests.helpers import trained
+from tests.helpers import ON_GPU, trained
 
 os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
+def pytest_configure():
+    if not ON_GPU:
+        with pytest.MonkeyPatch.context() as patch:  # Triton decides on import how its own functions will run
+            patch.setenv("TRITON_INTERPRET", "1")
+            import triton.language  # noqa: F401
+
+
+def pytest_collection_modifyitems(items):
+    """With KGDIST_TEST_GPU=1, the tests marked `gpu` and those that take a `device`. Without it, all but the marked."""
+    if not ON_GPU:
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+        return
     import torch
 
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    torch.backends.cudnn.allow_tf32 = False  # or fp32 would not be fp32
-    return torch.device(request.param, 0 if request.param == "cuda" else None)
+    items[:] = [item for item in items if item.get_closest_marker("gpu") or "device" in item.fixturenames]
+    for item in () if torch.cuda.is_available() else items:
+        item.add_marker(pytest.mark.skip("needs a GPU"))
+
+
+@pytest.fixture
+def device():
+    import torch
+
+    return torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Without a GPU, Triton's kernels run in its interpreter."""
+    if not ON_GPU:
+        if version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+            pytest.skip("beside numpy 2.4, the interpreter needs Triton 3.7")
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,10 @@ from kgdist.config import ModelConfig, build_config
 from kgdist.data.examples import Examples, Ragged
 from kgdist.preparing.prepare import prepare
 
+# The card is hidden from the tests of what is promised on a CPU. Those that need one run apart, with this variable.
+ON_GPU = os.environ.get("KGDIST_TEST_GPU") == "1"
+os.environ |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if ON_GPU else {"CUDA_VISIBLE_DEVICES": ""}
+
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 KGDIST = [sys.executable, "-m", "kgdist"]
@@ -127,12 +131,12 @@ def trained(data, out, *layers):
     return train(build_config(TINY, {"paths.data": str(data.folder), "paths.out": str(out)}, *layers))
 
 
-def random_examples(seed, count=7, vocabulary=40, facts=True):
+def random_examples(seed, count=7, vocabulary=40, facts=True, lowest=5):
     random = np.random.default_rng(seed)
 
     def sequences(number, shortest):
         lengths = random.integers(shortest, 9, number).astype(np.int32)
-        return Ragged(random.integers(5, vocabulary, lengths.sum()).astype(np.uint16), lengths)
+        return Ragged(random.integers(lowest, vocabulary, lengths.sum()).astype(np.uint16), lengths)
 
     counts = (random.permutation(count) % 4 * facts).astype(np.int32)  # some examples have none
     return Examples(sequences(count, 0), sequences(count, 0), sequences(counts.sum(), 1), counts)
@@ -141,14 +145,32 @@ def random_examples(seed, count=7, vocabulary=40, facts=True):
 def random_model(seed=0, vocabulary=40, **sizes):
     import torch
 
-    from kgdist.models.network import ConversationModel
+    from kgdist.models.families import build_model
 
-    model = ConversationModel(
-        ModelConfig(**{"hidden_size": 12, "embedding_size": 10} | sizes), vocabulary, reads_facts=True
-    )
+    model = build_model(ModelConfig(**{"hidden_size": 12, "embedding_size": 10} | sizes), vocabulary, reads_facts=True)
     model.initialise(seed)
     torch.manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.2 * torch.randn_like(parameter)  # biases too
     return model
+
+
+def gradients_of(model, batch, dtype=None):
+    import torch
+
+    from kgdist.training.gradients import compute_gradients
+    from kgdist.training.shares import Share
+
+    share = Share(batch, (batch.targets != 0).sum())
+    return compute_gradients(model, share, dtype or torch.float32, torch.ones((), device=model.device))
+
+
+def whole_gradients(model, gradients):
+    """By name, each in its parameter's shape."""
+    return {
+        name: own.values
+        if own.rows is None
+        else (0 * model.get_parameter(name).detach()).index_add(0, own.rows, own.values)
+        for name, own in gradients.by_name.items()
+    }

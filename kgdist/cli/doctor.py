@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import tempfile
 import time
 import uuid
 from collections.abc import Callable
@@ -18,6 +19,13 @@ from kgdist.cluster.group import Group, explained_failures, join
 from kgdist.config import Config
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
+from kgdist.experiment.demo import toy_data
+from kgdist.kernels.forms import DTYPES
+from kgdist.training.deepspeed_config import read_deepspeed_file
+from kgdist.training.optimizer import LossScale, RowOptimizer
+from kgdist.training.schedule import choose_variant
+from kgdist.training.self_check import choose_path
+from kgdist.training.start import new_dealer
 
 _PACKAGES = ("torch", "deepspeed", "webdataset", "sentencepiece", "tensorboard", "mpi4py")
 _REDUCED_ELEMENTS = 4 << 20
@@ -107,6 +115,18 @@ def _run_folder(group: Group, folder: str) -> str:
     return f"rank 0 can write to {home}, and every rank sees what it writes"
 
 
+def _step(group: Group, config: Config, precision: str) -> str:
+    """The trainer's own check, on the job's data or else on the toy corpus."""
+    if config.train.cuda_graphs is None and group.device.type == "cpu":
+        return "steps will take the CPU path"
+    with tempfile.TemporaryDirectory() as scratch:
+        dataset = Dataset(config.paths.data or toy_data(Path(scratch)))
+        dealer = new_dealer(config, dataset, choose_variant(config, dataset)[1], group.me)
+        optimizer = RowOptimizer(dealer.model.to(group.device), config.train, LossScale(False, group.device))
+        users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
+        return f"steps will take {choose_path(dealer, optimizer, DTYPES[precision], group, users)[1]}"
+
+
 def diagnose(config: Config) -> list[Finding]:
     """All ranks call this together, and all get the findings."""
     with explained_failures(config.train.timeout_seconds):
@@ -122,8 +142,11 @@ def diagnose(config: Config) -> list[Finding]:
             checks["data"] = lambda: _data(group, config.paths.data)
         if config.paths.out:
             checks["run folder"] = lambda: _run_folder(group, config.paths.out)
-        findings = []
+        checks["step"] = lambda: _step(group, config, precision)
+        findings: list[Finding] = []
         for name, check in checks.items():
+            if name == "step" and not all(finding.ok for finding in findings):
+                continue  # it needs every rank to get as far as the others
             try:
                 findings.append(Finding(name, True, check()))
             except KgdistError as error:

@@ -1,13 +1,24 @@
 """The device, threads and arithmetic that a rank works with."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
+import torch.utils.deterministic
 
-from kgdist.cluster.identity import Identity
+from kgdist.cluster.identity import Identity, may_have_own_gpu
 from kgdist.errors import KgdistError
 
 _CPU_BF16_MIN_WIDTH = 512  # narrower products are bound by overhead, and casting only adds to it
+
+
+def too_few_gpus(ranks: int, gpus: int) -> KgdistError:
+    return KgdistError(
+        f"{ranks} ranks on one node share {gpus} GPU{'s' * (gpus > 1)}; start one rank per GPU, "
+        "or set CUDA_VISIBLE_DEVICES to nothing to use the CPU"
+    )
 
 
 def claim_device(me: Identity) -> torch.device:
@@ -17,8 +28,8 @@ def claim_device(me: Identity) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
-    if 1 < gpus < me.local_size:
-        raise KgdistError(f"{me.local_size} ranks on this node share {gpus} GPUs; start one rank per GPU")
+    if gpus < me.local_size and not (gpus == 1 and may_have_own_gpu(me)):
+        raise too_few_gpus(me.local_size, gpus)
     device = torch.device("cuda", me.local_rank % gpus)  # with --gpus-per-task, each rank sees only its own
     torch.cuda.set_device(device)
     return device
@@ -33,3 +44,18 @@ def choose_precision(asked: str, device: torch.device, hidden_size: int) -> str:
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     native = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
     return "bf16" if native and hidden_size >= _CPU_BF16_MIN_WIDTH else "fp32"
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Sums in a fixed order, on a GPU too. Enter it before the process's first product."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    options: Any = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), options.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(True)
+    options.fill_uninitialized_memory = False  # nothing reads it, and filling it is slow
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        options.fill_uninitialized_memory = before[1]

@@ -1,8 +1,10 @@
 """The process group of a training job, and the few collectives that kgdist itself calls."""
 
 import atexit
+import json
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from kgdist.cluster import identity
-from kgdist.cluster.device import claim_device
+from kgdist.cluster.device import claim_device, too_few_gpus
 from kgdist.errors import KgdistError
 
 T = TypeVar("T")
@@ -56,6 +58,16 @@ class Group:
         return outcome
 
 
+def require_own_gpus(places: list[list[str]]) -> None:
+    """From each rank's host and GPU. NCCL would refuse two ranks on one card too, but not in these words."""
+    cards_by_host: dict[str, list[str]] = defaultdict(list)
+    for host, card in places:
+        cards_by_host[host] += [card] if card else []
+    for cards in cards_by_host.values():
+        if len(set(cards)) < len(cards):
+            raise too_few_gpus(len(cards), len(set(cards)))
+
+
 _group: Group | None = None
 
 
@@ -77,8 +89,9 @@ def join(timeout_seconds: float) -> Group:
             place.address, place.port, me.size, descriptor is not None, patience, master_listen_fd=descriptor
         )
         store = dist.PrefixStore(f"kgdist/{identity.attempt()}", store)
-        store.set(f"here/{me.rank}", "")
-        store.wait([f"here/{rank}" for rank in range(me.size)])
+        card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+        store.set(f"here/{me.rank}", json.dumps([identity.host(), card]))
+        require_own_gpus([json.loads(entry) for entry in store.multi_get([f"here/{rank}" for rank in range(me.size)])])
     if loopback:
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

@@ -74,6 +74,16 @@ def identify() -> Identity:
     return Identity()
 
 
+def may_have_own_gpu(me: Identity) -> bool:
+    """Whether a rank that sees one GPU may have been shown only its own, by SLURM or by a wrapper script."""
+    return me.launcher in ("slurm", "mpi") or "NCCL_HOSTID" in os.environ
+
+
+def host() -> str:
+    """As NCCL tells hosts apart."""
+    return os.environ.get("NCCL_HOSTID") or socket.gethostname()
+
+
 def work_share(me: Identity) -> tuple[int, int]:
     """(index, count) among all workers of a job that needs no collectives: ranks times SLURM array tasks."""
     if "SLURM_ARRAY_TASK_ID" not in os.environ:

@@ -52,18 +52,28 @@ class Ragged:
         lengths = self.lengths[indices]
         return Ragged(self.values[spans(self.starts[indices], lengths)], lengths)
 
+    def _with_one_more(self, value: int, first: bool) -> "Ragged":
+        lengths = self.lengths + 1
+        is_old = np.ones(len(self.values) + len(self), bool)
+        is_old[starts_of(lengths) + (0 if first else self.lengths)] = False
+        values = np.full(len(is_old), value, self.values.dtype)
+        values[is_old] = self.values
+        return Ragged(values, lengths)
+
     def prepend(self, value: int) -> "Ragged":
-        return Ragged(np.insert(self.values, self.starts, value), self.lengths + 1)
+        return self._with_one_more(value, first=True)
 
     def append(self, value: int) -> "Ragged":
-        return Ragged(np.insert(self.values, self.starts + self.lengths, value), self.lengths + 1)
+        return self._with_one_more(value, first=False)
+
+    def lengths_after_last(self, value: int) -> np.ndarray:
+        """How much of each sequence lies behind its last `value`."""
+        ends, cuts = self.starts + self.lengths, np.append(0, np.flatnonzero(self.values == value) + 1)
+        return np.minimum(self.lengths, ends - cuts[cuts.searchsorted(ends, side="right") - 1]).astype(np.int32)
 
     def after_last(self, value: int) -> "Ragged":
-        """Each sequence from behind its last `value`."""
-        starts, found = self.starts.copy(), np.flatnonzero(self.values == value)
-        np.maximum.at(starts, self.owners[found], found + 1)
-        lengths = (self.starts + self.lengths - starts).astype(np.int32)
-        return Ragged(self.values[spans(starts, lengths)], lengths)
+        lengths = self.lengths_after_last(value)
+        return Ragged(self.values[spans(self.starts + self.lengths - lengths, lengths)], lengths)
 
     @staticmethod
     def join(parts: Sequence["Ragged"]) -> "Ragged":
@@ -105,17 +115,29 @@ class Examples:
         """AUTOENCODER has an example for each fact of each conversation."""
         return len(self.facts) if task == "autoencoder" else len(self)
 
+    def _target_source(self, task: Task) -> Ragged:
+        return {"autoencoder": self.facts, "reverse": self.source}.get(task, self.target)
+
+    def task_targets(self, task: Task, indices: np.ndarray, reverse_target: str = "message") -> Ragged:
+        targets = self._target_source(task).take(indices)
+        return targets.after_last(SEP) if task == "reverse" and reverse_target == "message" else targets
+
+    def task_target_lengths(self, task: Task, reverse_target: str = "message") -> np.ndarray:
+        """Of all the task's examples, without copying a token."""
+        targets = self._target_source(task)
+        return targets.lengths_after_last(SEP) if task == "reverse" and reverse_target == "message" else targets.lengths
+
     def for_task(self, task: Task, indices: np.ndarray, reverse_target: str = "message") -> "Examples":
         """Some of the `task_size(task)` examples that a task makes of these conversations."""
-        if task == "autoencoder":
-            owners = np.searchsorted(self.fact_numbers.starts, indices, side="right") - 1
-            return replace(self.take(owners), target=self.facts.take(indices))
         if task == "facts":
             return self.take(indices)
-        source, target = self.source.take(indices), self.target.take(indices)
-        if task == "reverse":
-            source, target = target, source.after_last(SEP) if reverse_target == "message" else source
-        return Examples(source, target, self.facts.take(np.empty(0, int)), np.zeros(len(indices), np.int32))
+        target = self.task_targets(task, indices, reverse_target)
+        if task == "autoencoder":
+            owners = np.searchsorted(self.fact_numbers.starts, indices, side="right") - 1
+            return replace(self.take(owners), target=target)
+        source = (self.target if task == "reverse" else self.source).take(indices)
+        no_facts = Ragged(self.facts.values[:0], self.facts.lengths[:0])
+        return Examples(source, target, no_facts, np.zeros(len(indices), np.int32))
 
     @staticmethod
     def join(parts: Sequence["Examples"]) -> "Examples":

@@ -1,6 +1,8 @@
 """WebDataset tars whose samples are blocks of examples, and the index that finds and checks each block."""
 
 import io
+import os
+import re
 import tarfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +16,12 @@ from kgdist.files import whole_file
 
 BLOCK_EXAMPLES = 512
 BLOCK = np.dtype([("shard", "<i4"), ("offset", "<i8"), ("examples", "<i4"), ("facts", "<i4"), ("checksum", "<u8")])
+_TAR_SIZE = slice(124, 136)  # of a member's header
+_NPZ_MEMBER = re.compile(  # a zip entry's header, and then a .npy file's
+    rb"PK\x03\x04.{26}(?P<name>\w+)\.npy.{0,64}?\x93NUMPY\x01\x00.."
+    rb"\{'descr': '(?P<dtype>[<>|][iu]\d)', 'fortran_order': False, 'shape': \((?P<length>\d+),\), \} *\n",
+    re.DOTALL,
+)
 
 
 def write_shard(path: Path, number: int, blocks: Iterable[Examples]) -> np.ndarray:
@@ -33,18 +41,26 @@ def write_shard(path: Path, number: int, blocks: Iterable[Examples]) -> np.ndarr
     return np.array(index, BLOCK)
 
 
-def read_block(path: Path, entry: np.void) -> Examples:
-    # The file is passed open because webdataset would read its name as a URL.
-    from webdataset.tariterators import tar_file_iterator
+def _arrays(npz: bytes) -> dict[str, np.ndarray]:
+    """Views of the flat arrays that `np.savez` stored. `np.load` is too slow for a step that reads 16 blocks."""
+    arrays, offset = {}, 0
+    while member := _NPZ_MEMBER.match(npz, offset):
+        array = np.frombuffer(npz, member["dtype"].decode(), int(member["length"]), member.end())
+        arrays[member["name"].decode()], offset = array, member.end() + array.nbytes
+    return arrays
 
+
+def read_block(path: Path, entry: np.void) -> Examples:
+    """Straight from where the index says that its tar member lies."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:
             file.seek(int(entry["offset"]))
-            content = next(tar_file_iterator(file))["data"]
+            size = int(file.read(tarfile.BLOCKSIZE)[_TAR_SIZE].strip(b"\0 "), 8)
+            content = file.read(min(size, os.fstat(file.fileno()).st_size)) or b""
     except OSError as error:
         raise KgdistError(f"cannot read the shard {path}: {error.strerror}") from None
-    except (tarfile.TarError, StopIteration):
+    except ValueError:
         content = b""
     if xxhash.xxh3_64_intdigest(content) != entry["checksum"]:
         raise KgdistError(f"the shard {path} is damaged near byte {entry['offset']}; copy or prepare it again")
-    return Examples.from_arrays(np.load(io.BytesIO(content), allow_pickle=False))
+    return Examples.from_arrays(_arrays(content))

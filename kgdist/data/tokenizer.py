@@ -22,6 +22,8 @@ _MIN_SUBWORDS = 280  # the special ids, 256 bytes and a few characters
 _LONGEST_WORD = 200  # characters; longer ones are cut for training, and not cached
 _CACHED_WORDS = 500_000
 _TRAINING_WORDS = 300_000
+_DECODING_THREADS = 4
+_HASH_FACTOR = 0x9E3779B97F4A7C15
 
 
 def _units(word: str, config: TokenizerConfig) -> list[str]:
@@ -75,6 +77,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self.processor.decode(list(ids)).strip()
 
+    def decode_all(self, sequences: list[list[int]]) -> list[str]:
+        threads = min(_DECODING_THREADS, 1 + len(sequences) // 1000)
+        return [text.strip() for text in self.processor.decode(sequences, num_threads=threads)] if sequences else []
+
     @functools.cached_property
     def _pieces(self) -> list[str]:
         return self.processor.id_to_piece(list(range(len(self))))
@@ -93,10 +99,33 @@ class Tokenizer:
         return np.array([piece == _WORD_START for piece in self._pieces])
 
     @functools.cached_property
+    def byte_values(self) -> np.ndarray:
+        """The byte that each token stands for, or -1 for ordinary pieces."""
+        values = np.full(len(self), -1)
+        if self.config.type != "word":
+            values[self.processor.piece_to_id([f"<0x{byte:02X}>" for byte in range(256)])] = np.arange(256)
+        return values
+
+    @functools.cached_property
+    def spellings(self) -> np.ndarray:
+        """[2, vocabulary]: saying a token turns a text's hash h into `h * factor + term`, modulo 2**64.
+
+        It is a polynomial in the text's bytes, so all ways to spell a text in subwords give one hash.
+        """
+        if self.config.type == "word":
+            return np.stack([np.full(len(self), _HASH_FACTOR, np.uint64).view(np.int64), np.arange(len(self))])
+        pairs = []
+        for piece, byte in zip(self._pieces, self.byte_values.tolist()):
+            factor, term = 1, 0
+            for value in [byte] if byte >= 0 else piece.replace(_WORD_START, " ").encode():
+                factor, term = factor * _HASH_FACTOR % 2**64, (term * _HASH_FACTOR + value) % 2**64
+            pairs.append((factor, term))
+        return np.array(pairs, np.uint64).view(np.int64).T
+
+    @functools.cached_property
     def unsayable(self) -> np.ndarray:
         """Ids that no reply may hold: the special ones but EOS, and the bytes of spaces and control codes."""
-        controls = {f"<0x{byte:02X}>" for byte in (*range(0x21), 0x7F)}
-        banned = np.array([piece in controls for piece in self._pieces])
+        banned = np.isin(self.byte_values, [*range(0x21), 0x7F])
         banned[[PAD, UNK, BOS, SEP]] = True
         return banned
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+
+from kgdist.kernels.packing import Packing
 
 
 def _head(rows: Tensor, count: int) -> Tensor:
@@ -70,22 +71,10 @@ class _Recurrence(torch.autograd.Function):
         return d_gates, d_initial, d_weight, d_bias, None
 
 
-def tuned_layer(layer: Any, inputs: Tensor, rows: Tensor | None, sizes: list[int], initial: Tensor) -> Tensor:
-    """The states [tokens, width] of a one-layer `nn.GRU` on `inputs`, or on `inputs[rows]`.
-
-    With `rows`, a word that occurs many times is projected once.
-    """
-    projected = nn.functional.linear(inputs, layer.weight_ih_l0, layer.bias_ih_l0)
-    if rows is not None:
-        projected = projected.index_select(0, rows)
-    return _Recurrence.apply(projected, initial, layer.weight_hh_l0, layer.bias_hh_l0, sizes)
-
-
-def library_layer(layer: Any, inputs: Tensor, rows: Tensor | None, sizes: list[int], initial: Tensor) -> Tensor:
-    """The same through `nn.GRU`, which on a GPU is cuDNN. Like the tuned layer, it keeps its state in fp32."""
-    inputs = (inputs if rows is None else inputs.index_select(0, rows)).float()
-    initial = initial.float()[None].contiguous()
-    with torch.autocast(inputs.device.type, enabled=False):
-        if sizes[0] == sizes[-1]:  # padded; cuDNN then needs no lengths from the host
-            return layer(inputs.unflatten(0, (len(sizes), -1)), initial)[0].flatten(0, 1)
-        return layer(PackedSequence(inputs, torch.tensor(sizes)), initial)[0].data
+class CpuGRU(Packing):
+    def recur(self, layer: Any, inputs: Tensor, rows: Tensor | None, initial: Tensor) -> Tensor:
+        """With `rows`, a word that occurs many times is projected once."""
+        projected = nn.functional.linear(inputs, layer.weight_ih_l0, layer.bias_ih_l0)
+        if rows is not None:
+            projected = projected.index_select(0, rows)
+        return _Recurrence.apply(projected, initial, layer.weight_hh_l0, layer.bias_hh_l0, self.step_sizes)

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-TILE_ELEMENTS = {"cpu": 3 << 20, "cuda": 128 << 20}
+TILE_ELEMENTS = 3 << 20
 KEPT_ELEMENTS = 256 << 20  # 1 GiB; tiles past it are computed again in the backward pass
 _SCORING_TILE_WIDTH = 2048  # scoring takes its many rows in chunks, or the tiles would be too thin
 LOG2_E = 1 / math.log(2)
 
-_spare: dict[torch.device, Tensor] = {}
+_spare: dict[str, Tensor] = {}  # a thread takes the buffer out while it uses it
 
 
-def _borrow(elements: int, device: torch.device) -> Tensor:
-    buffer = _spare.pop(device, None)
+def _borrow(elements: int) -> Tensor:
+    buffer = _spare.pop("buffer", None)
     if buffer is None or len(buffer) < elements:
         del buffer
         with torch.inference_mode(False):
-            return torch.empty(elements + elements // 4, device=device)
+            return torch.empty(elements + elements // 4)
     return buffer
 
 
@@ -43,10 +43,10 @@ def _shifted_exp(logits: Tensor, shift: Tensor, out: Tensor) -> Tensor:
 class _Tiles:
     def __init__(self, hidden: Tensor, vocabulary: int, targets: Tensor, keep: bool) -> None:
         self.rows = len(hidden)
-        self.width = min(vocabulary, max(256, TILE_ELEMENTS[hidden.device.type] // self.rows // 256 * 256))
+        self.width = min(vocabulary, max(256, TILE_ELEMENTS // self.rows // 256 * 256))
         self.columns = [slice(start, min(start + self.width, vocabulary)) for start in range(0, vocabulary, self.width)]
         self.kept = min(len(self.columns), KEPT_ELEMENTS // (self.rows * self.width)) if keep else 0
-        self.buffer = _borrow(min(self.kept + 1, len(self.columns)) * self.rows * self.width, hidden.device)
+        self.buffer = _borrow(min(self.kept + 1, len(self.columns)) * self.rows * self.width)
         self.target_tile, self.target_column = (targets // self.width)[:, None], (targets % self.width)[:, None]
 
     def space(self, tile: int) -> Tensor:
@@ -57,8 +57,7 @@ class _Tiles:
         return self.target_column.clamp(max=space.shape[1] - 1)
 
     def release(self) -> None:
-        if self.buffer.is_cpu:  # CUDA's allocator keeps memory by itself, and a graph must own what it writes to
-            _spare[self.buffer.device] = self.buffer
+        _spare["buffer"] = self.buffer
         del self.buffer
 
 
@@ -105,13 +104,10 @@ class _TargetLogProbs(torch.autograd.Function):
         return d_hidden, d_weight, d_bias, None, None, None
 
 
-def target_log_probs(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-    """`-cross_entropy(linear(hidden, weight, bias), targets, reduction="none")`, in fp32."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
-    with torch.autocast(device, enabled=False):
+def tiled_log_probs(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
         if torch.is_grad_enabled():
             return _TargetLogProbs.apply(hidden.float(), weight, bias, targets, dtype, True)
-        rows = TILE_ELEMENTS[device] // _SCORING_TILE_WIDTH
+        rows = max(1, TILE_ELEMENTS // _SCORING_TILE_WIDTH)
         chunks = zip(hidden.float().split(rows), targets.split(rows))
         return torch.cat([_TargetLogProbs.apply(part, weight, bias, own, dtype, False) for part, own in chunks])

@@ -12,7 +12,8 @@ from kgdist.data.dataset import TOKENIZER
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.errors import KgdistError
 from kgdist.models.card import CARD, WEIGHTS, ModelCard, export_folder, read_card, read_tokenizer
-from kgdist.models.network import ConversationModel
+from kgdist.models.families import build_model
+from kgdist.models.protocol import Model
 from kgdist.models.storage import load_tensors, save_tensors
 
 
@@ -20,7 +21,7 @@ from kgdist.models.storage import load_tensors, save_tensors
 class Export:
     path: Path
     card: ModelCard
-    model: ConversationModel
+    model: Model
     tokenizer: Tokenizer
     fingerprint: str  # of the weights
 
@@ -47,7 +48,7 @@ def load_export(path: str | Path, device: torch.device | str = "cpu") -> Export:
     folder = export_folder(path)
     card, tokenizer = read_card(folder), read_tokenizer(folder)
     weights, _, fingerprint = load_tensors(folder / WEIGHTS)
-    model = ConversationModel(card.model, len(tokenizer), card.reads_facts)
+    model = build_model(card.model, len(tokenizer), card.reads_facts)
     try:
         model.load_state_dict(weights, assign=True)
     except RuntimeError:

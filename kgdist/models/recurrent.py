@@ -1,11 +1,19 @@
-"""A stack of GRU layers: the dialog encoder and the decoder are one each."""
+"""What the GRU families have in common: an encoder and a decoder, each a stack of GRUs, and an output layer."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kgdist.kernels.gru_cpu import library_layer, tuned_layer
-from kgdist.models.batch import Packed, PrefixTree
+from kgdist.config import ModelConfig
+from kgdist.kernels.gru import gru
+from kgdist.kernels.loss import target_log_probs
+from kgdist.models.batch import Candidates, Sequences
 from kgdist.models.dropout import Dropout
+from kgdist.models.protocol import Model
+
+IMPOSSIBLE = -1e4  # as a logarithm; finite, so that its gradient is zero and not NaN, in fp16 too
 
 
 class GRUStack(nn.Module):
@@ -15,29 +23,17 @@ class GRUStack(nn.Module):
         self.layers = nn.ModuleList(nn.GRU(hidden_size if n else input_size, hidden_size) for n in range(layers))
         self.dropout = Dropout(dropout)
 
-    def forward(self, vectors: Tensor, packed: Packed, initial: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Read whole sequences, given the vectors of `packed.types`.
+    def forward(self, vectors: Tensor, sequences: Sequences, initial: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Read whole sequences, given the vectors of `sequences.types`.
 
-        Returns the top layer's states [tokens, hidden] in reading order, and all layers' final states
-        joined [sequences, layers * hidden]. `initial` has that second shape.
+        Returns the top layer's states [tokens, hidden], and all layers' final states joined
+        [sequences, layers * hidden]. `initial` has that second shape.
         """
-        run_layer = tuned_layer if vectors.is_cpu else library_layer
         if initial is None:
-            initial = vectors.new_zeros(len(packed.order), len(self.layers) * self.hidden_size)
-        states, rows, finals = vectors, packed.tokens if not (self.training and self.dropout.p) else None, []
-        if rows is None:  # dropout makes each occurrence of a word differ
-            states = vectors.index_select(0, packed.tokens)
-        for layer, start in zip(self.layers, initial.index_select(0, packed.order).split(self.hidden_size, 1)):
-            states, rows = run_layer(layer, self.dropout(states), rows, packed.step_sizes, start), None
-            finals.append(states.index_select(0, packed.last))
-        return states.index_select(0, packed.slots), torch.cat(finals, 1)
-
-    def final_states(self, vectors: Tensor, tree: PrefixTree) -> Tensor:
-        """The second result of `forward`, without dropout, given the vectors of `tree.tokens`."""
-        levels = [vectors.new_zeros(1, len(self.layers) * self.hidden_size)]
-        for inputs, parents in zip(vectors.split(tree.level_sizes), tree.parents.split(tree.level_sizes)):
-            levels.append(self.step(inputs, levels[-1][parents]))
-        return torch.cat(levels[1:])[tree.last]
+            initial = vectors.new_zeros(len(sequences.lengths), len(self.layers) * self.hidden_size)
+        dropout = self.dropout if self.dropout.training and self.dropout.p else None
+        starts = initial.split(self.hidden_size, 1)
+        return gru(self.layers, vectors, sequences.tokens, sequences.lengths, starts, dropout)
 
     def step(self, inputs: Tensor, state: Tensor) -> Tensor:
         """Read one token: [rows, input] and [rows, layers * hidden] give the next state."""
@@ -46,3 +42,54 @@ class GRUStack(nn.Module):
             inputs = torch.gru_cell(inputs, hidden.contiguous(), *layer.parameters())
             states.append(inputs)
         return torch.cat(states, 1)
+
+
+class DecoderStates:
+    """The decoder's GRU states in a search, [B, K, layers * hidden]."""
+
+    def __init__(self, stack: GRUStack, initial: Tensor) -> None:
+        self._stack, self._states = stack, initial[:, None]
+
+    def step(self, vectors: Tensor) -> Tensor:
+        """Read `vectors` [B, K, input]; return the top layer's states."""
+        self._states = self._stack.step(vectors.flatten(0, 1), self._states.flatten(0, 1)).unflatten(
+            0, vectors.shape[:2]
+        )
+        return self._states[..., -self._stack.hidden_size :]
+
+    def reorder(self, sources: Tensor, parents: Tensor) -> None:
+        self._states = self._states[sources[:, None], parents]
+
+
+class RecurrentModel(Model):
+    def __init__(self, config: ModelConfig, vocabulary: int, reads_facts: bool) -> None:
+        super().__init__(config, vocabulary, reads_facts)
+        self.target_table = nn.Parameter(torch.empty(vocabulary, config.vector_size))
+        self.output_bias = nn.Parameter(torch.empty(vocabulary))
+        self.encoder = GRUStack(config.vector_size, config.hidden_size, config.layers, config.dropout)
+        self.decoder = GRUStack(config.vector_size, config.hidden_size, config.layers, config.dropout)
+        self.dropout = Dropout(config.dropout)
+
+    @torch.no_grad()
+    def initialise(self, seed: int, target_counts: np.ndarray | None = None) -> None:
+        """Uniform in ±sqrt(3 / d), d being a map's fan-in or a table's width. Biases start at zero.
+
+        With counts, the output bias starts as their log-frequencies. Otherwise the first steps learn those
+        by saturating the decoder's state, which then takes long to recover.
+        """
+        generator = torch.Generator().manual_seed(seed)
+        for name, parameter in self.named_parameters():
+            if parameter.dim() == 2:
+                bound = math.sqrt(3 / parameter.shape[1])
+                parameter.uniform_(-bound, bound, generator=generator)
+            elif "bias" in name:
+                parameter.zero_()
+        if target_counts is not None:
+            self.output_bias.copy_(torch.from_numpy(np.log((target_counts + 1) / (target_counts + 1).sum())))
+
+    def generated(self, hidden: Tensor, weight: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
+        """log P(targets) under the output layer. With candidates, `weight` holds only their rows."""
+        if candidates is None:
+            return target_log_probs(hidden, weight, self.output_bias, targets)
+        bias = self.output_bias.index_select(0, candidates.ids) + candidates.weights.log().clamp(min=IMPOSSIBLE).float()
+        return target_log_probs(hidden, weight, bias, candidates.targets)

@@ -1,5 +1,6 @@
 """`generate` and `rescore`: N-best lists with the paper's three features."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from kgdist.cluster.identity import identify
 from kgdist.config import Config
 from kgdist.data.dataset import Dataset
 from kgdist.data.examples import encode_rows
-from kgdist.decoding.search import Finished, Searcher
+from kgdist.decoding.finished import Finished
+from kgdist.decoding.search import Searcher
 from kgdist.evaluation.perplexity import apply_control
 from kgdist.models.export import Export, load_export
 from kgdist.models.scoring import score_examples
@@ -75,13 +77,15 @@ def generate(config: Config) -> bool:
         split=config.split,
         control=config.control,
         seed=config.seed,
-        decode=replace(config.decode, batch_size=0, part_size=1),  # neither changes the lists
+        decode=replace(searcher.config, batch_size=0, part_size=1),  # neither changes the lists
         reverse=reverse.fingerprint if reverse else "",
     )
 
-    def work(span: range) -> Iterator[NBestRow]:
-        lists = map(n_best_row, rows[span.start : span.stop], searcher.search(shown[span.start : span.stop]))
-        return with_reverse_scores(reverse, lists) if reverse else lists
+    def work(spans: list[range]) -> Iterator[NBestRow]:
+        found = searcher.search_parts(shown[span.start : span.stop] for span in spans)
+        for span in spans:
+            lists = map(n_best_row, rows[span.start : span.stop], found)
+            yield from with_reverse_scores(reverse, lists) if reverse else lists
 
     return PartedFile(Path(config.paths.out), header, config.decode.part_size, config.overwrite).make(work)
 
@@ -94,9 +98,10 @@ def rescore(config: Config) -> bool:
     for _ in read_rows(path):  # find a damaged file before hours are spent on it
         pass
 
-    def work(span: range) -> Iterator[NBestRow]:
-        own = (row for number, row in numbered if number >= span.start)
-        return with_reverse_scores(reverse, (row for _, row in zip(span, own)))
+    def work(spans: list[range]) -> Iterator[NBestRow]:
+        for span in spans:
+            own = (row for number, row in numbered if number >= span.start)
+            yield from with_reverse_scores(reverse, itertools.islice(own, len(span)))
 
     header = replace(header, reverse=reverse.fingerprint)
     return PartedFile(Path(config.paths.out), header, config.decode.part_size, config.overwrite).make(work)

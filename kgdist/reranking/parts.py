@@ -3,6 +3,7 @@
 The workers never talk: worker i of n makes parts i, i + n, ..., and whoever finds all parts present joins them.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -74,7 +75,7 @@ class PartedFile:
         files.discard(self._folder)
         return True
 
-    def make(self, work: Callable[[range], Iterator[NBestRow]]) -> bool:
+    def make(self, work: Callable[[list[range]], Iterator[NBestRow]]) -> bool:
         """Do this worker's missing parts, in order. Returns whether the file is now whole."""
         me, lock = identify(), f".{self._path.name}.lock"
         index, count = work_share(me)
@@ -84,9 +85,10 @@ class PartedFile:
             mine = [span for span in self._spans[index::count] if not self._part(span).exists()]
         notice(f"{me}: {len(mine)} of {len(self._spans)} parts of {self._path}")
         with progress_bar(self._path.name, "rows", sum(map(len, mine)), index == 0) as bar:
+            rows = work(mine)
             for span in mine:
                 lines = []
-                for row in work(span):
+                for row in itertools.islice(rows, len(span)):
                     stop.check("the finished parts are kept")
                     lines.append(msgspec.json.encode(row) + b"\n")
                     bar.update()

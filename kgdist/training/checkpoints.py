@@ -1,9 +1,13 @@
 """Checkpoints: one file each, the same for any number of ranks, whole or absent."""
 
+import copy
 import math
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kgdist.errors import KgdistError
@@ -11,6 +15,9 @@ from kgdist.formats import Versioned, decode_versioned
 from kgdist.models.storage import load_tensors, save_tensors
 from kgdist.progress import notice
 from kgdist.training.engine import Engine
+
+Exporter = Callable[[Mapping[str, Tensor], int], None]  # of the weights and their step
+_MODEL, _OPTIMIZER = "model/", "optimizer/"
 
 
 class Progress(Versioned, kw_only=True):
@@ -35,6 +42,8 @@ class Progress(Versioned, kw_only=True):
 class Checkpoints:
     def __init__(self, folder: Path, keep: int) -> None:
         self._folder, self._keep = folder, keep
+        self._writer, self._pinned = ThreadPoolExecutor(1), dict[str, Tensor]()
+        self._writing: Future[None] | None = None
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step:09d}.safetensors"
@@ -42,15 +51,48 @@ class Checkpoints:
     def _newest_first(self) -> list[Path]:
         return sorted(self._folder.glob("step-*.safetensors"), reverse=True)
 
-    def save(self, engine: Engine, progress: Progress) -> None:
+    def _snapshot(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Copies on the host. From a GPU they go to pinned buffers, which are slow to make and so are kept."""
+        copies = {}
+        for name, tensor in tensors.items():
+            if tensor.is_cuda and name not in self._pinned:
+                self._pinned[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            copies[name] = self._pinned[name].copy_(tensor) if tensor.is_cuda else tensor.clone()
+        return copies
+
+    def save(self, engine: Engine, progress: Progress, export: Exporter | None, last: bool) -> None:
+        """Write a checkpoint and then `export` its weights, while training goes on unless it is the `last`."""
+        self.wait()
+        progress.loss_scaling = engine.optimizer.loss_scale.state()
+        tensors = {_MODEL + name: value for name, value in engine.model.state_dict().items()}
+        tensors |= {_OPTIMIZER + name: value for name, value in engine.optimizer.tensors().items()}
+        if last:
+            self._write(tensors, progress, export)
+        else:
+            self._writing = self._writer.submit(self._write, self._snapshot(tensors), copy.deepcopy(progress), export)
+
+    def _write(self, tensors: Mapping[str, Tensor], progress: Progress, export: Exporter | None) -> None:
         """Older checkpoints go only once the new one is on disk, and the best never does."""
-        progress.loss_scaling = engine.loss_scaling
-        tensors = {f"model/{name}": value for name, value in engine.model.state_dict().items()}
-        tensors |= {f"optimizer/{name}": value for name, value in engine.optimizer.tensors().items()}
         save_tensors(self.path(progress.step), tensors, progress)
         for old in self._newest_first()[self._keep :]:
             if old != self.path(progress.best_step):
                 old.unlink()
+        if export:
+            weights = {name.removeprefix(_MODEL): value for name, value in tensors.items() if name.startswith(_MODEL)}
+            export(weights, progress.step)
+
+    @property
+    def failed(self) -> bool:
+        """Whether `wait` would raise."""
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
 
     def newest_good(self) -> Progress | None:
         """Damaged ones are reported and set aside, so that they never count among those kept."""
@@ -69,10 +111,10 @@ class Checkpoints:
         return None
 
     def weights(self, step: int, verify: bool = True) -> dict[str, Tensor]:
-        return load_tensors(self.path(step), verify, "model/")[0]
+        return load_tensors(self.path(step), verify, _MODEL)[0]
 
     def restore(self, engine: Engine, progress: Progress) -> None:
         """Load what `newest_good` has checked."""
         engine.model.load_state_dict(self.weights(progress.step, verify=False))
-        engine.optimizer.load_tensors(load_tensors(self.path(progress.step), False, "optimizer/")[0])
-        engine.loss_scaling = progress.loss_scaling
+        engine.optimizer.load_tensors(load_tensors(self.path(progress.step), False, _OPTIMIZER)[0])
+        engine.optimizer.loss_scale.load(progress.loss_scaling)

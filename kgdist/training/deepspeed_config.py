@@ -1,6 +1,6 @@
 """A user's DeepSpeed JSON. Each key is turned into kgdist's own setting, passed on, or refused by name."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ from kgdist.errors import KgdistError
 
 _PASSED_ON = (
     "comms_logger",
-    "communication_data_type",
     "csv_monitor",
     "dump_state",
     "flops_profiler",
@@ -34,14 +33,28 @@ _ADAM = {
     "eps": "train.epsilon",
     "weight_decay": "train.weight_decay",
 }
-_DTYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "half": "fp16"}
+_DTYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "half": "fp16", "bfp16": "bf16"}
 
 
 @dataclass
 class DeepSpeedFile:
     settings: dict[str, Any] = field(default_factory=dict)  # a layer of kgdist's config
     passed_on: dict[str, Any] = field(default_factory=dict)
-    loss_scaling: dict[str, Any] = field(default_factory=dict)  # for torch's GradScaler
+    loss_scaling: dict[str, Any] = field(default_factory=dict)  # fp16's
+    exchange_precision: str = "fp32"
+    path: str = ""
+
+    @property
+    def needs_plain_path(self) -> str:
+        """Why a graph cannot do what the file asks, if it cannot."""
+        scheduler = self.passed_on.get("scheduler", {})
+        if scheduler.get("type") == "OneCycle" and scheduler.get("params", {}).get("cycle_momentum", True):
+            return "the OneCycle scheduler changes Adam's betas, which a graph holds fixed"
+        return (
+            "the flops profiler cannot see into a graph"
+            if self.passed_on.get("flops_profiler", {}).get("enabled")
+            else ""
+        )
 
 
 def _without_auto(section: Any) -> dict[str, Any]:
@@ -71,9 +84,13 @@ def _translate(document: dict[str, Any], ranks: int) -> DeepSpeedFile:
     result, precisions = DeepSpeedFile(), {}
     for key, value in document.items():
         if key in _PASSED_ON:
-            result.passed_on[key] = value
+            result.passed_on[key] = dict(value) if key in ("scheduler", "flops_profiler") else value
         elif key in _RENAMED:
             result.settings[_RENAMED[key]] = value
+        elif key == "communication_data_type":
+            if value not in (*_DTYPES, "fp32"):
+                raise ValueError(f"communication_data_type {value} is not fp32, bf16 or fp16")
+            result.exchange_precision = _DTYPES.get(value, value)
         elif key == "optimizer":
             result.settings |= _optimizer(value)
         elif key in ("bf16", "bfloat16", "fp16", "torch_autocast"):
@@ -123,7 +140,8 @@ def read_deepspeed_file(path: str, ranks: int) -> DeepSpeedFile:
     if not path:
         return DeepSpeedFile()
     try:
-        return _translate(_without_auto(msgspec.json.decode(Path(path).read_text("utf-8-sig"), type=dict)), ranks)
+        document = msgspec.json.decode(Path(path).read_text("utf-8-sig"), type=dict)
+        return replace(_translate(_without_auto(document), ranks), path=str(path))
     except (ValueError, msgspec.DecodeError) as error:
         raise KgdistError(f"{path}: {error}") from None
     except (TypeError, AttributeError) as error:

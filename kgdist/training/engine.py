@@ -4,25 +4,28 @@ import contextlib
 import logging
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from kgdist.cluster.device import choose_precision
 from kgdist.cluster.group import Group
 from kgdist.cluster.identity import deepspeed_variables
-from kgdist.config import Config
 from kgdist.errors import KgdistError
-from kgdist.models.network import ConversationModel
+from kgdist.kernels.forms import DTYPES
+from kgdist.models.protocol import Model
 from kgdist.training.deepspeed_config import DeepSpeedFile
-from kgdist.training.exchange import Exchange
-from kgdist.training.graphs import GraphedModel
-from kgdist.training.loader import Step
-from kgdist.training.optimizer import RowOptimizer
+from kgdist.training.exchange import add_over_ranks
+from kgdist.training.gradients import Gradients
+from kgdist.training.optimizer import LossScale, RowOptimizer
+from kgdist.training.paths import StepPath
 from kgdist.training.schedule import learning_rate
+from kgdist.training.self_check import choose_path
+from kgdist.training.shares import Dealer
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,59 @@ class Outcome:
     loss: float  # the mean over all target tokens of the global batch
     gradient_norm: float
     learning_rate: float
-    news: list[float]  # summed over ranks
+    flags: list[float]  # summed over ranks
 
     @property
     def applied(self) -> bool:
         return math.isfinite(self.gradient_norm)
 
 
-def _initialise(model: torch.nn.Module, optimizer: RowOptimizer, settings: dict[str, Any], group: Group) -> Any:
+class PendingOutcome:
+    """A step's figures, on their way from the device. Only `read` waits for it."""
+
+    def __init__(self, figures: Tensor, rate: float) -> None:
+        self._figures, self._rate = figures.to("cpu", non_blocking=True), rate
+        self._arrived = torch.cuda.current_stream().record_event() if figures.is_cuda else None
+
+    def read(self) -> Outcome:
+        if self._arrived:
+            self._arrived.synchronize()
+        norm, loss, *flags = self._figures.tolist()
+        return Outcome(loss, norm, self._rate, flags)
+
+
+class _Passes(nn.Module):
+    """The module that DeepSpeed sees. A graph holds forward and backward together, so its forward does both."""
+
+    def __init__(self, model: Model, path: StepPath) -> None:
+        super().__init__()
+        self.model, self._path = model, path
+        self.gradients: Gradients | None = None
+        self._root = torch.zeros((), device=model.device, requires_grad=True)  # all that is left for its backward
+
+    def forward(self, shares: Sequence[Any]) -> Tensor:
+        earlier: list[Tensor] = []  # the sums of the passes so far
+        for number, share in enumerate(shares, 1):
+            self.gradients = self._path.compute(share)
+            tensors = [self.gradients.loss, *self.gradients.tensors]
+            if earlier:
+                torch._foreach_add_(tensors, earlier)
+            earlier = [tensor.clone() for tensor in tensors] if number < len(shares) else []
+        return tensors[0] + self._root
+
+
+class _Update(torch.optim.Optimizer):
+    """The optimizer that DeepSpeed steps, and whose settings its schedulers change."""
+
+    def __init__(self, model: nn.Module, settings: dict[str, Any], update: Callable[[], None]) -> None:
+        super().__init__(model.parameters(), settings)
+        self._update = update
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self._update()
+
+
+def _initialise(module: nn.Module, optimizer: _Update, settings: dict[str, Any], group: Group) -> Any:
     # DeepSpeed's logger keeps the stream that it finds on import, and standard output is for results.
     with contextlib.redirect_stdout(sys.stderr), deepspeed_variables(group.me, group.device.index or 0):
         logging.disable(logging.WARNING)
@@ -47,81 +95,67 @@ def _initialise(model: torch.nn.Module, optimizer: RowOptimizer, settings: dict[
             logging.disable(logging.NOTSET)
         # On a CPU it would otherwise compile, for 40 s, a shared-memory op that only inference uses.
         deepspeed.ops.__compatible_ops__ = {}
-        torch.sparse.check_sparse_tensor_invariants.disable()  # the default, which torch warns of until it is chosen
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
-        return deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+        return deepspeed.initialize(model=module, optimizer=optimizer, config=settings)[0]
 
 
 class Engine:
-    def __init__(self, model: ConversationModel, config: Config, group: Group, users: DeepSpeedFile) -> None:
-        train = config.train
-        self.model, self._config, self._group = model.to(group.device), config, group
-        self.precision = choose_precision(train.precision, group.device, config.model.hidden_size)
-        if train.cuda_graphs and (config.model.copy or self.precision == "fp16"):
-            raise KgdistError("train.cuda_graphs works neither with model.copy nor with fp16's loss scaling")
-        self.optimizer = RowOptimizer(model, train)
+    def __init__(self, dealer: Dealer, group: Group, users: DeepSpeedFile) -> None:
+        """The dealer's model must have its first weights, and no others yet."""
+        self.model, self._dealer, self._group = dealer.model.to(group.device), dealer, group
+        config, self._exchange_dtype = dealer.config, DTYPES[users.exchange_precision]
+        self.precision = choose_precision(config.precision, group.device, self.model.config.hidden_size)
+        self.optimizer = RowOptimizer(self.model, config, LossScale(self.precision == "fp16", group.device))
+        self.optimizer.loss_scale.load(users.loss_scaling)
+        self.path, self.path_note = choose_path(dealer, self.optimizer, DTYPES[self.precision], group, users)
+
+        self._passes = _Passes(self.model, self.path)
+        update = _Update(self.model, {"lr": config.learning_rate, "betas": config.betas}, self._update)
+        self._settings = update.param_groups[0]
         settings = users.passed_on | {
-            "train_micro_batch_size_per_gpu": math.ceil(train.batch_size / group.me.size / train.accumulation),
-            "gradient_accumulation_steps": train.accumulation,
+            "train_micro_batch_size_per_gpu": math.ceil(config.batch_size / group.me.size),
             "gradient_clipping": 0.0,  # the optimizer clips; DeepSpeed's default is 1.0, not off
             "zero_optimization": {"stage": 0},
+            "timers": {"throughput": {"enabled": False}},  # it waits for the device twice a step
         }
-        if self.precision != "fp32":  # the weights stay fp32, so there are no master copies to fall out of step
-            settings["torch_autocast"] = {
-                "enabled": True,
-                "dtype": {"bf16": "bfloat16", "fp16": "float16"}[self.precision],
-            }
         try:
-            self._engine = _initialise(
-                GraphedModel(model) if train.cuda_graphs else model, self.optimizer, settings, group
-            )
+            self._engine = _initialise(self._passes, update, settings, group)
         except (ValueError, TypeError, AssertionError) as error:
             if not users.passed_on:
                 raise
-            raise KgdistError(f"DeepSpeed refuses {config.paths.deepspeed_config}: {error}") from error
-        self._exchange = Exchange(model, self._engine, group, overlap="communication_data_type" not in users.passed_on)
-        self.loss_scaling = self.loss_scaling | users.loss_scaling
+            raise KgdistError(f"DeepSpeed refuses {users.path}: {error}") from error
+        self._engine.enable_backward_allreduce = False  # the gradients are not in `.grad`
 
-    @property
-    def loss_scaling(self) -> dict[str, Any]:
-        """The state of fp16's dynamic loss scale; empty in other precisions."""
-        scaler = self._engine.torch_autocast_z0_gradscaler
-        return scaler.state_dict() if scaler else {}
-
-    @loss_scaling.setter
-    def loss_scaling(self, state: dict[str, Any]) -> None:
-        if state and (scaler := self._engine.torch_autocast_z0_gradscaler):
-            scaler.load_state_dict(state)
+    def _update(self) -> None:
+        assert self._passes.gradients
+        self.path.update(self._passes.gradients)
+        self._passes.gradients = None
 
     def _set_learning_rate(self, step: int) -> float:
         if self._engine.lr_scheduler:
             self._engine.lr_scheduler.step(step - 1)
         else:
-            self.optimizer.param_groups[0]["lr"] = learning_rate(self._config.train, step)
-        return self.optimizer.param_groups[0]["lr"]
+            self._settings["lr"] = learning_rate(self._dealer.config, step)
+        self.optimizer.rate.fill_(self._settings["lr"])
+        self.optimizer.betas = self._settings["betas"]
+        return self._settings["lr"]
 
     def _seed_dropout(self, step: int) -> None:
         """Seeded afresh each step, the generator has no state that a checkpoint would have to hold."""
-        device = self._group.device
+        device, seeds = self._group.device, np.random.SeedSequence([self._dealer.seed, step, self._group.me.rank])
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(
-            int(np.random.SeedSequence([self._config.seed, step, self._group.me.rank]).generate_state(1)[0])
-        )
+        generator.manual_seed(int(seeds.generate_state(1)[0]))
 
-    def train_on(self, step: Step, news: Sequence[float] = ()) -> Outcome:
-        """One optimizer step. `news` is summed along with the loss, so that ranks agree on it at no further cost."""
-        rate = self._set_learning_rate(step.number)
-        self._seed_dropout(step.number)
-        if self.model.facts_encoder:  # DeepSpeed would give idle parameters dense zero gradients and reduce those
-            self.model.facts_encoder.requires_grad_(step.grounded)
-        self.optimizer.gradient_norm = math.nan  # it stays so if fp16 overflows
-        losses: list[torch.Tensor] = []
-        for batch in step.batches:
-            if losses:
-                self._engine.step()  # between accumulations this only counts
-            losses.append(self._engine(batch) / step.tokens)
-            # DeepSpeed averages over ranks, where these shares of one mean must be added.
-            self._engine.backward(losses[-1] * self._group.me.size, scale_wrt_gas=False)
-        loss, *agreed = self._exchange.finish([sum(share.item() for share in losses), *news])
+    def train_on(self, number: int, shares: Sequence[Any], flags: Sequence[float] = ()) -> PendingOutcome:
+        """Start a step on what the path has prepared. `flags` are summed with the loss, so that ranks agree on them."""
+        rate, device = self._set_learning_rate(number), self._group.device
+        self._seed_dropout(number)
+        loss = self._engine(shares)
+        self._engine.backward(loss)
+        on_host = torch.tensor(flags, dtype=torch.float64, pin_memory=device.type == "cuda")
+        figures = torch.cat([loss.detach().double()[None], on_host.to(device, non_blocking=True)])
+        if self._group.me.size > 1:
+            assert self._passes.gradients
+            add_over_ranks(self._passes.gradients.tensors, figures, self._exchange_dtype)
         self._engine.step()
-        return Outcome(loss, self.optimizer.gradient_norm, rate, agreed)
+        return PendingOutcome(torch.cat([self.optimizer.gradient_norm.double()[None], figures]), rate)

@@ -21,7 +21,7 @@ from kgdist.evaluation.perplexity import exp_or_inf
 from kgdist.progress import notice
 from kgdist.training.checkpoints import Progress
 from kgdist.training.engine import Outcome
-from kgdist.training.loader import Step
+from kgdist.training.shares import Step
 from kgdist.training.validation import DevLoss, Sample
 
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"

@@ -17,6 +17,7 @@ CHANGEABLE = (
     "patience",
     "accumulation",
     "cuda_graphs",
+    "deterministic",
     "log_every",
     "validate_every",
     "checkpoint_every",

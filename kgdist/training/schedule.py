@@ -65,7 +65,7 @@ def learning_rate(config: TrainConfig, step: int) -> float:
 def sample_vocabulary(
     needed: np.ndarray, size: int, samples: int, seed: int, step: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ids for a sampled softmax, and the log of how many words each stands for.
+    """Ids for a sampled softmax, and how many words each stands for.
 
     The step's own words are all there. Of the others, word i is drawn with a chance proportional to 1 / i,
     as ids are roughly in order of frequency, and is weighted by the inverse, so the normaliser stays unbiased.
@@ -76,4 +76,4 @@ def sample_vocabulary(
     chance = np.minimum(1.0, certain / np.arange(1, size + 1))
     chance[needed] = 1.0
     ids = np.flatnonzero(np.random.default_rng([seed, step, 1]).random(size) < chance)
-    return ids, -np.log(chance[ids]).astype(np.float32)
+    return ids, 1 / chance[ids]

@@ -1,32 +1,38 @@
 """The training job: set-up, the step loop, and what happens between steps."""
 
 import contextlib
+import functools
 import math
 import time
+from collections import deque
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from kgdist import files
 from kgdist.cluster import stop
+from kgdist.cluster.device import deterministic
 from kgdist.cluster.group import Group, explained_failures, join
 from kgdist.config import Config
-from kgdist.data.dataset import TOKENIZER, Dataset
+from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError, Stopped
 from kgdist.evaluation.perplexity import exp_or_inf
-from kgdist.models.card import WEIGHTS, ModelCard
-from kgdist.models.export import Export, load_export, save_export
-from kgdist.models.network import ConversationModel
+from kgdist.kernels.forms import without_tf32
+from kgdist.models.card import WEIGHTS
+from kgdist.models.export import save_export
 from kgdist.models.storage import load_tensors
 from kgdist.progress import notice
-from kgdist.training import loader
 from kgdist.training.checkpoints import Checkpoints, Progress
 from kgdist.training.deepspeed_config import read_deepspeed_file
-from kgdist.training.engine import Engine, Outcome
+from kgdist.training.engine import Engine, Outcome, PendingOutcome
+from kgdist.training.loader import read_ahead
 from kgdist.training.monitor import Monitor
 from kgdist.training.run_folder import clear_run, fixed_settings, has_results, open_run
 from kgdist.training.schedule import choose_variant
+from kgdist.training.shares import Step
 from kgdist.training.staging import stage
+from kgdist.training.start import model_card, new_dealer, warm_start
 from kgdist.training.validation import Validator
 
 
@@ -39,20 +45,28 @@ class Trained(msgspec.Struct):
     seconds: float
 
 
-def _warm_start(model: ConversationModel, start: Export, dataset: Dataset) -> list[str]:
-    """Copy the weights that both models have; return the parts that start afresh."""
-    if start.tokenizer.fingerprint != dataset.tokenizer.fingerprint:
-        raise KgdistError(
-            f"{start.path} has another tokenizer than {dataset.folder}; prepare the data with --tokenizer {start.path}"
-        )
-    theirs, ours = start.model.state_dict(), model.state_dict()
-    if any(name in theirs and theirs[name].shape != value.shape for name, value in ours.items()):
-        sizes = start.card.model
-        raise KgdistError(
-            f"{start.path} has other sizes: model.hidden_size={sizes.hidden_size}, "
-            f"model.embedding_size={sizes.vector_size}, model.layers={sizes.layers}, model.heads={sizes.heads}"
-        )
-    return sorted({name.partition(".")[0] for name in model.load_state_dict(theirs, strict=False).missing_keys})
+@dataclass(frozen=True)
+class _Agreed:
+    """What ranks must agree on, to take the same turns between steps. It travels with the loss, as a sum."""
+
+    seconds: float = 0.0  # by rank 0's clock
+    save_failed: bool = False
+    signal: int = 0
+
+    def flags(self) -> list[float]:
+        return [self.seconds, self.save_failed, *(self.signal == signum for signum in stop.SIGNALS)]
+
+    @staticmethod
+    def of(sums: list[float]) -> "_Agreed":
+        seconds, save_failed, *signalled = sums
+        return _Agreed(seconds, bool(save_failed), next((s for s, count in zip(stop.SIGNALS, signalled) if count), 0))
+
+
+@dataclass(frozen=True)
+class _Started:
+    step: Step
+    waited: float  # seconds, for its data
+    outcome: PendingOutcome
 
 
 class Trainer:
@@ -60,40 +74,23 @@ class Trainer:
         self.config, self.group, self.folder = config, group, Path(config.paths.out)
         train, self.dataset = config.train, Dataset(config.paths.data)
         name, self.variant = choose_variant(config, self.dataset)
-        if train.batch_size < group.me.size * train.accumulation:
-            raise KgdistError(
-                f"train.batch_size ({train.batch_size}) is the global batch, and must be at least "
-                f"ranks ({group.me.size}) x train.accumulation ({train.accumulation})"
-            )
         for mix in self.variant.mix:
             self.dataset.shards(mix.corpus)
         if train.stage_to:
             self.dataset = stage(self.dataset, train.stage_to)
-        manifest, tasks = self.dataset.manifest, {mix.task for mix in self.variant.mix}
-        self.card = ModelCard(
-            variant=name,
-            reads_facts=bool(tasks & {"facts", "autoencoder"}),
-            reverse="reverse" in tasks,
-            model=config.model,
-            tokenizer=manifest.tokenizer,
-            knowledge=manifest.knowledge,
-            tokenizer_checksum=manifest.files[TOKENIZER].checksum,
-            length_bonus=config.decode.length_bonus,
-            data=manifest.fingerprint,
-        )
+        self.card = model_card(config, self.dataset, name, self.variant)
+        self._export = functools.partial(save_export, self.folder / "model", self.card, self.dataset.tokenizer)
         self.validator = Validator(self.dataset, self.variant, config, group)
         self.checkpoints = Checkpoints(self.folder / "checkpoints", train.keep_checkpoints)
         users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
-        model, start = self._first_model()
-        settings = fixed_settings(
-            config,
-            name,
-            self.variant,
-            data=manifest.fingerprint,
-            init_from=start,
-            scheduler=users.passed_on.get("scheduler"),
-        )
-        self.engine = Engine(model, config, group, users)
+        self.dealer = new_dealer(config, self.dataset, self.variant, group.me)
+        self.engine = Engine(self.dealer, group, users)
+        start = ""
+        if config.paths.init_from:
+            start, note = warm_start(self.engine.model, config.paths.init_from, self.folder, self.dataset)
+            self._say(note)
+        data, scheduler = self.dataset.manifest.fingerprint, users.passed_on.get("scheduler")
+        settings = fixed_settings(config, name, self.variant, data=data, init_from=start, scheduler=scheduler)
         self.progress = group.on_leader(lambda: self._open(settings, stack))
         if self.progress.step:
             self.checkpoints.restore(self.engine, self.progress)
@@ -107,23 +104,9 @@ class Trainer:
         if self.group.leader:
             notice(message)
 
-    def _first_model(self) -> tuple[ConversationModel, str]:
-        model = ConversationModel(self.config.model, self.dataset.manifest.vocabulary, self.card.reads_facts)
-        counts = (
-            loader.target_counts(self.dataset, self.variant, self.config) if self.config.train.unigram_start else None
-        )
-        model.initialise(self.config.seed, counts)
-        if not self.config.paths.init_from:
-            return model, ""
-        start = load_export(self.config.paths.init_from)
-        if start.path.resolve() in (self.folder.resolve(), self.folder.resolve() / "model"):
-            raise KgdistError("--init-from names the run itself; to continue a run, repeat its command")
-        fresh = _warm_start(model, start, self.dataset)
-        self._say(f"warm start from {start.path}" + (f"; new: {', '.join(fresh)}" if fresh else ""))
-        return model, start.fingerprint
-
     def _open(self, settings: dict, stack: contextlib.ExitStack) -> Progress:
         stack.enter_context(files.locked(self.folder))
+        stack.callback(self.checkpoints.close)  # a write in the background ends before the lock does
         open_run(self.folder, settings, self.config)
         progress = self.checkpoints.newest_good()
         if progress is None and has_results(self.folder):
@@ -142,8 +125,7 @@ class Trainer:
         with contextlib.suppress(KgdistError):
             if msgspec.json.decode(load_tensors(self.folder / "model" / WEIGHTS)[1])["step"] >= best_step:
                 return
-        weights = self.checkpoints.weights(best_step)
-        save_export(self.folder / "model", self.card, self.dataset.tokenizer, weights, best_step)
+        self._export(self.checkpoints.weights(best_step), best_step)
 
     def _finished(self) -> bool:
         train, progress = self.config.train, self.progress
@@ -153,47 +135,72 @@ class Trainer:
             or 0 < 60 * train.max_minutes <= progress.seconds
         )
 
+    def _checkpoint_due(self, number: int) -> bool:
+        train, unsaved = self.config.train, self.progress.seconds - self._saved_at
+        return number % train.checkpoint_every == 0 or 0 < 60 * train.checkpoint_minutes <= unsaved
+
     def run(self) -> Trained:
-        train, progress, group = self.config.train, self.progress, self.group
-        notice(f"{group.me}, {group.device.type}, {self.engine.precision}")
-        size = sum(parameter.numel() for parameter in self.engine.model.parameters())
+        progress, engine = self.progress, self.engine
+        notice(f"{self.group.me}, {self.group.device.type}, {engine.precision}")
+        size = sum(parameter.numel() for parameter in engine.model.parameters())
         verb = "finished at" if self._finished() else "resuming from" if progress.step else "starting at"
         self._say(f"{self.card.variant}, {size / 1e6:.1f}M parameters: {verb} step {progress.step}")
-        steps = loader.steps(self.dataset, self.variant, self.config, group, progress.step)
-        origin, saved_at = time.monotonic() - progress.seconds, progress.seconds
-        with loader.read_ahead(steps, group.device) as ready:
-            while not self._finished():
-                began = time.monotonic()
-                step = next(ready)
-                waited = time.monotonic() - began
-                # Only rank 0 reads its clock, and the others get the sum: all take the same turns below.
-                news = [(began - origin) * group.leader, *(stop.requested() == signum for signum in stop.SIGNALS)]
-                outcome = self.engine.train_on(step, news)
-                progress.seconds, *signalled = outcome.news
-                self._count(step, outcome)
-                if self.monitor:
-                    self.monitor.step(step, outcome, progress, time.monotonic() - began, waited)
-
-                scheduled = step.number % train.validate_every == 0
-                improved = (scheduled or self._finished()) and self._validate(scheduled)
-                due = (
-                    step.number % train.checkpoint_every == 0
-                    or 0 < 60 * train.checkpoint_minutes <= progress.seconds - saved_at
-                )
-                # While steps are being skipped, the last checkpoint is the last state known to be good.
-                if improved or any(signalled) or self._finished() or (due and outcome.applied):
-                    group.on_leader(self._save)
-                    saved_at = progress.seconds
-                if any(signalled) and not self._finished():
-                    raise Stopped(
-                        next(s for s, count in zip(stop.SIGNALS, signalled) if count), f"step {step.number} is saved"
-                    )
+        self._say(f"steps take {engine.path_note}")
+        with without_tf32(self.group.device) if engine.precision == "fp32" else contextlib.nullcontext():
+            self._loop()
         best = None if progress.best_loss is None else exp_or_inf(progress.best_loss)
         return Trained(
             str(self.folder / "model"), self.card.variant, progress.step, progress.best_step, best, progress.seconds
         )
 
-    def _count(self, step: loader.Step, outcome: Outcome) -> None:
+    def _loop(self) -> None:
+        """On the tuned path a step is read only once the next is on its way, so the device never waits for the host."""
+        train, path, leader = self.config.train, self.engine.path, self.group.leader
+        steps = ((step, path.prepare(step)) for step in self.dealer.steps(self.progress.step, path.tuned))
+        self._agreed, self._saved_at, self._read_at = _Agreed(), self.progress.seconds, time.monotonic()
+        origin, started = self._read_at - self.progress.seconds, deque[_Started]()
+        with read_ahead(steps, self.group.device) as ready:
+            while not self._finished():
+                began = time.monotonic()
+                step, shares = next(ready)
+                waited = time.monotonic() - began
+                own = _Agreed((began - origin) * leader, self.checkpoints.failed, stop.requested())
+                started.append(_Started(step, waited, self.engine.train_on(step.number, shares, own.flags())))
+                if len(started) > path.tuned:
+                    self._read(started.popleft())
+                planned = step.number % train.validate_every == 0 or step.number >= train.steps
+                unplanned = self._agreed.signal or self._agreed.save_failed or self._finished()
+                if planned or unplanned or self._checkpoint_due(step.number):
+                    while started:
+                        self._read(started.popleft())
+                    self._pause()
+
+    def _read(self, started: _Started) -> None:
+        outcome = started.outcome.read()
+        self._agreed = _Agreed.of(outcome.flags)
+        self.progress.seconds = self._agreed.seconds
+        self._count(started.step, outcome)
+        before, self._read_at = self._read_at, time.monotonic()
+        if self.monitor:
+            self.monitor.step(started.step, outcome, self.progress, self._read_at - before, started.waited)
+
+    def _pause(self) -> None:
+        """Validate, save and stop, as far as each is due. Every step so far has been read."""
+        progress, signal = self.progress, self._agreed.signal
+        if self._agreed.save_failed:
+            self.group.on_leader(self.checkpoints.wait)
+        scheduled = progress.step % self.config.train.validate_every == 0
+        improved = (scheduled or self._finished()) and self._validate(scheduled)
+        last = bool(signal) or self._finished()
+        # While steps are being skipped, the last checkpoint is the last state known to be good.
+        if improved or last or (self._checkpoint_due(progress.step) and not progress.skipped_in_a_row):
+            self.group.on_leader(lambda: self._save(last))
+            self._saved_at = progress.seconds
+        if signal and not self._finished():
+            raise Stopped(signal, f"step {progress.step} is saved")
+        self._read_at = time.monotonic()
+
+    def _count(self, step: Step, outcome: Outcome) -> None:
         progress = self.progress
         progress.step = step.number
         progress.task_steps[step.mix.stream] = progress.task_steps.get(step.mix.stream, 0) + 1
@@ -229,21 +236,18 @@ class Trainer:
         )
         return True
 
-    def _save(self) -> None:
+    def _save(self, last: bool) -> None:
         assert self.monitor
-        self.progress.log_sizes = self.monitor.sizes()
-        self.checkpoints.save(self.engine, self.progress)
-        if self.progress.best_step == self.progress.step:
-            save_export(
-                self.folder / "model",
-                self.card,
-                self.dataset.tokenizer,
-                self.engine.model.state_dict(),
-                self.progress.step,
-            )
+        progress = self.progress
+        progress.log_sizes = self.monitor.sizes()
+        self.checkpoints.save(
+            self.engine, progress, self._export if progress.best_step == progress.step else None, last
+        )
 
 
 def train(config: Config) -> Trained:
     """Train `paths.out` on `paths.data`, or continue it. Every rank of the job calls this."""
     with explained_failures(config.train.timeout_seconds), contextlib.ExitStack() as stack:
+        if config.train.deterministic:
+            stack.enter_context(deterministic())
         return Trainer(config, join(config.train.timeout_seconds), stack).run()

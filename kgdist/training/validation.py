@@ -12,7 +12,7 @@ from kgdist.config import Config, DecodeConfig, Variant
 from kgdist.data.dataset import Dataset
 from kgdist.data.examples import Examples, encode_rows
 from kgdist.decoding.search import Searcher
-from kgdist.models.network import ConversationModel
+from kgdist.models.protocol import Model
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
 
@@ -62,7 +62,7 @@ class Validator:
                 swapped = [Conversation([row.response or ""], " ".join(row.context[-1:])) for row in shown]
                 self._shown = swapped if mix.task == "reverse" else shown
 
-    def losses(self, model: ConversationModel) -> dict[str, DevLoss]:
+    def losses(self, model: Model) -> dict[str, DevLoss]:
         """By stream; those without dev rows are absent. All ranks call this together."""
         results = {}
         with _evaluating(model):
@@ -73,11 +73,13 @@ class Validator:
                 results[stream] = DevLoss(total / tokens, round(tokens))
         return results
 
-    def samples(self, model: ConversationModel) -> list[Sample]:
+    def samples(self, model: Model) -> list[Sample]:
         if not self._shown:
             return []
         with _evaluating(model):
-            found = list(Searcher(model, self._tokenizer, DecodeConfig(method="greedy")).search(self._shown))
+            found = list(
+                Searcher(model, self._tokenizer, DecodeConfig(method="greedy", precision="fp32")).search(self._shown)
+            )
             answered = [
                 Conversation(row.context, best[0].text, facts=row.facts) for row, best in zip(self._shown, found)
             ]

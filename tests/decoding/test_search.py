@@ -1,21 +1,22 @@
 import itertools
+import re
 from collections import Counter
 from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.textbook import Textbook, beam_search
 from kgdist.config import DecodeConfig, TokenizerConfig
 from kgdist.data.examples import Examples, Ragged, encode_rows
 from kgdist.data.tokenizer import EOS, SPECIALS, train_tokenizer
-from kgdist.decoding.lexicon import BLOCK, Lexicons
-from kgdist.decoding.search import Searcher, best_in_blocks
-from kgdist.kernels.loss_cpu import TILE_ELEMENTS
+from kgdist.decoding import search as searching
+from kgdist.decoding.hypotheses import Hypotheses
+from kgdist.decoding.search import Searcher
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
 from tests.helpers import random_model
@@ -32,7 +33,7 @@ def forced(model, tokenizer, row, sequences):
 
 
 def search(model, tokenizer, n_best=None, **settings):
-    return list(Searcher(model.eval(), tokenizer, DecodeConfig(**settings)).search(ROWS, n_best))
+    return list(Searcher(model.eval(), tokenizer, DecodeConfig(precision="fp32", **settings)).search(ROWS, n_best))
 
 
 @pytest.mark.parametrize("copy", [False, True])
@@ -73,7 +74,10 @@ def test_lists_are_unique_within_their_limits_scored_as_forced_and_the_same_in_a
 def test_a_shortlist_searches_a_model_that_has_only_the_frequent_words_and_the_sources_own(device, copy):
     letters = train_tokenizer(Counter("abcdefgh"), TokenizerConfig("word", 20))
     rows = [Conversation(["h a"], facts=["f"]), Conversation(["b"]), Conversation(["g e"], facts=["h", "c"])]
-    model, config = random_model(6, len(letters), copy=copy).eval(), DecodeConfig(beam_size=20, max_length=3)
+    model, config = (
+        random_model(6, len(letters), copy=copy).eval(),
+        DecodeConfig(beam_size=20, max_length=3, precision="fp32"),
+    )
     together = Searcher(model.to(device), letters, replace(config, shortlist=SPECIALS + 2)).search(rows)
     for row, found in zip(rows, together):
         own = letters.encode(" ".join([*row.context, *(row.facts or ())]))
@@ -90,24 +94,11 @@ def test_a_shortlist_of_subwords_keeps_the_single_characters():
     assert kept == {"a", "b", "▁"}
 
 
-@pytest.mark.parametrize(
-    ("precision", "shift", "tolerance"),
-    [*(("fp32", n, 1e-4) for n in (-200, 0, 200)), ("bf16", 0, 0.05), ("fp16", 0, 0.01)],
-)
-def test_the_lexicons_scores_equal_log_softmax(monkeypatch, precision, shift, tolerance):
-    monkeypatch.setitem(TILE_ELEMENTS, "cpu", 1)
-    model, hidden = random_model(7, len(SUBWORDS)).requires_grad_(False), torch.randn(2, 3, 12)
-    model.output_bias += shift
-    lexicon = Lexicons(model, SUBWORDS, DecodeConfig(precision=precision)).of(encode_rows(ROWS[:2], SUBWORDS))
-    logits, offsets = lexicon.logits(hidden, torch.arange(2))
-    expected = torch.nn.functional.linear(hidden.flatten(0, 1), *model.output_layer).log_softmax(1)
-    torch.testing.assert_close((logits + offsets[:, None])[:, : len(SUBWORDS)], expected, atol=tolerance, rtol=0)
-
-
 def test_the_textbooks_search_finds_the_same_list():
     model = random_model(8, len(WORDS)).eval()
     expected = beam_search(Textbook(model), encode_rows(ROWS, WORDS), 6, 3)
-    for found, scores in zip(search(model, WORDS, beam_size=6, min_length=3, max_length=3), expected):
+    for found, scores, tokens in zip(search(model, WORDS, beam_size=6, min_length=3, max_length=3), *expected):
+        assert [one.tokens for one in found] == tokens.tolist()
         assert [one.log_prob for one in found] == pytest.approx(scores.tolist(), abs=1e-4)
 
 
@@ -130,8 +121,8 @@ def test_sampling_follows_the_model():
     model, config = random_model(5, len(WORDS)).eval(), DecodeConfig(method="top-k", top_k=2, max_length=1)
     rows = [Conversation([" ".join(letters), "a b c d " * 10]) for letters in itertools.product("abcd", repeat=5)]
     drawn = Counter(found[0].tokens[0] for found in Searcher(model, WORDS, config).search(rows))
-    state = model.start(model.batch(encode_rows(rows[:1], WORDS)))
-    logits = torch.nn.functional.linear(model.advance(state, torch.tensor([[2]]))[1][0, 0], *model.output_layer)
+    decoder = model.start_decoding(encode_rows(rows[:1], WORDS))
+    logits = torch.nn.functional.linear(decoder.step(torch.tensor([[2]])).hidden[0, 0], *model.output_layer)
     best = logits[SPECIALS:].topk(2)
     assert [drawn[SPECIALS + token] / len(rows) for token in best.indices.tolist()] == pytest.approx(
         best.values.softmax(0).tolist(), abs=0.05
@@ -140,11 +131,83 @@ def test_sampling_follows_the_model():
     assert {found[0].tokens[0] for found in narrow} == {SPECIALS + best.indices[0].item()}
 
 
-@given(st.integers(1, 4), st.integers(1, 5), st.integers(1, 40))
-def test_block_maxima_find_the_flat_top(hypotheses, blocks, k):
-    torch.manual_seed(k)
-    log_probs, scores = torch.randn(2, hypotheses, blocks * BLOCK), torch.randn(2, hypotheses)
-    values, origins, tokens = best_in_blocks(log_probs, scores, k)
-    expected = (log_probs + scores[..., None]).flatten(1).topk(k)
-    assert torch.equal(values, expected.values)
-    assert torch.equal(origins * blocks * BLOCK + tokens, expected.indices)
+def uneven_model(copy):
+    """Real pieces, with their many spellings of one text, a few bytes, and an urge to stop soon."""
+    model = random_model(2, len(SUBWORDS), copy=copy).eval()
+    with torch.no_grad():
+        model.output_bias[SPECIALS + 256 :] += 8
+        model.output_bias[[SPECIALS + byte for byte in "aé€".encode()]] += 7
+        model.output_bias[EOS] += 9
+    return model
+
+
+def assert_same_lists(got, expected):
+    for ours, theirs in zip(got, expected, strict=True):
+        assert [one.text for one in ours] == [one.text for one in theirs]
+        assert [one.log_prob for one in ours] == pytest.approx([one.log_prob for one in theirs], abs=1e-4)
+
+
+RULES = [
+    {"beam_size": 12},
+    {"beam_size": 9, "min_length": 3, "max_length": 3, "max_tokens": 6, "block_ngrams": 2},
+    {"beam_size": 6, "shortlist": 8, "batch_size": 2},
+    {"method": "greedy"},
+    {"method": "top-k", "samples": 5, "block_ngrams": 1},
+    {"method": "nucleus", "samples": 5, "temperature": 1.5},
+]
+
+
+@pytest.mark.parametrize("copy", [False, True])
+@pytest.mark.parametrize("rules", RULES)
+@pytest.mark.parametrize("triton", [False, True])
+def test_fixed_shapes_find_the_exact_searchs_lists(request, capsys, device, copy, rules, triton):
+    if triton:
+        request.getfixturevalue("interpreter")
+    config = DecodeConfig(**{"max_length": 2, "precision": "fp32"} | rules)
+    fixed = Searcher(uneven_model(copy).to(device), SUBWORDS, config, fixed=True).search(ROWS)
+    assert_same_lists(fixed, Searcher(uneven_model(copy), SUBWORDS, config).search(ROWS))
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("copy", [False, True])
+@pytest.mark.parametrize("rules", RULES)
+def test_with_fixed_shapes_the_host_looks_only_every_few_steps(monkeypatch, copy, rules):
+    looks, steps = [], []
+
+    class Looks(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            name = function.overloadpacket.__name__
+            by_mask = name.startswith("index") and any(getattr(x, "dtype", 0) == torch.bool for x in tree_leaves(args))
+            if by_mask or name in ("_local_scalar_dense", "is_nonzero", "item", "nonzero", "masked_select", "equal"):
+                looks.append(len(steps))
+            return function(*args, **kwargs or {})
+
+    next_scores = Hypotheses.next_scores
+    monkeypatch.setattr(Hypotheses, "next_scores", lambda self: steps.append(self.tokens.shape) or next_scores(self))
+    config = DecodeConfig(**rules | {"min_length": 6, "max_length": 6, "max_tokens": 14, "batch_size": 3})
+    with Looks():
+        next(Searcher(uneven_model(copy), SUBWORDS, config, fixed=True).search(ROWS))
+    assert {step for step in looks if step < len(steps)} == set(range(4, len(steps), 4)) != set()
+    assert len(set(steps[1:])) == 1
+
+
+def test_a_search_kernel_that_fails_gives_way_to_the_plain_form(monkeypatch, capsys, interpreter):
+    from kgdist.kernels import logits_triton
+
+    summarise, config = logits_triton.summarise, DecodeConfig(beam_size=5, max_length=2)
+    monkeypatch.setattr(logits_triton, "summarise", lambda *given: tuple(part + 1 for part in summarise(*given)))
+    monkeypatch.setattr(searching, "_checked_form", searching._checked_form.__wrapped__)
+    fixed = Searcher(uneven_model(False), SUBWORDS, config, fixed=True).search(ROWS)
+    assert "without the Triton kernel" in capsys.readouterr().err
+    assert_same_lists(fixed, Searcher(uneven_model(False), SUBWORDS, config).search(ROWS))
+
+
+@pytest.mark.parametrize("method", ["beam", "nucleus"])
+@pytest.mark.parametrize("tokens", [2, 3, 4, 5, 9])
+def test_replies_are_whole_characters(method, tokens):
+    model = random_model(9, len(SUBWORDS))
+    model.output_bias.data[SPECIALS + 0x80 : SPECIALS + 256] += 6
+    found = itertools.chain(*search(model, SUBWORDS, method=method, beam_size=50, samples=50, max_tokens=tokens))
+    texts = [one.text for one in found]
+    assert not [text for text in texts if "\ufffd" in text or re.search("[\0-\x1f\x7f-\x9f]", text)]
+    assert any(not text.isascii() for text in texts) or tokens == 2

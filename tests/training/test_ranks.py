@@ -67,7 +67,7 @@ def assert_same_run(run_folder, expected):
     ("ranks", "settings"),
     [
         (2, {}),
-        (3, {"variant": "mtask-rf", "train.batch_size": 40}),  # so many rows that tables are reduced densely
+        (3, {"variant": "mtask-rf", "train.batch_size": 40}),
         (
             2,
             {
@@ -137,7 +137,7 @@ def test_a_nan_on_one_rank_makes_all_skip_the_step(sparse, tmp_path):
     program = """if True:
         import itertools, os
         from kgdist.cli.main import main
-        from kgdist.models.network import ConversationModel as Model
+        from kgdist.models.memory.network import MemoryModel as Model
         forward, calls = Model.forward, itertools.count(1)
         if os.environ["RANK"] == "1":
             Model.forward = lambda *given: forward(*given) * (float("nan") if next(calls) == 4 else 1)
@@ -150,29 +150,20 @@ def test_a_nan_on_one_rank_makes_all_skip_the_step(sparse, tmp_path):
     assert [step for step, loss in enumerate(losses(tmp_path), 1) if loss is None] == [4]
 
 
-def test_the_output_layer_travels_once_a_step_and_before_the_encoder_has_its_gradient(sparse, tmp_path):
-    program = """if True:
-        import torch.distributed as dist
-        from kgdist.cli.main import main
-        from kgdist.kernels.gru_cpu import _Recurrence
-        reduce, backward = dist.all_reduce, _Recurrence.backward
-        dist.all_reduce = lambda tensor, **how: print("reduce", tensor.numel()) or reduce(tensor, **how)
-        _Recurrence.backward = lambda *given: print("recurrence") or backward(*given)
-        main()"""
-    own = sets(TINY, {"train.steps": 2, "variant": "seq2seq"})
-    arguments = ["train", "--data", sparse.folder, "--out", tmp_path, *own]
-    output = finish(start_ranks(2, *arguments, program=[sys.executable, "-c", program]))[1]
-    model = load_export(tmp_path).model
-    early = model.output_weight.numel()
-    late = sum(p.numel() for name, p in model.named_parameters() if "table" not in name) - early
-    expected = [f"reduce {early}", *["recurrence"] * 4, f"reduce {late}"]
-    assert [line for line in output.splitlines() if line in expected] == 2 * expected
+def test_gradients_can_travel_in_half_precision(sparse, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"communication_data_type": "bf16"}))
+    arguments = ["--data", sparse.folder, "--out", tmp_path / "two", "--deepspeed_config", tmp_path / "ds.json"]
+    finish(start_ranks(2, "train", *arguments, *sets(TINY)))
+    trained(sparse, tmp_path / "one")
+    norms = [read_rows(tmp_path / name / "metrics.jsonl")[0]["gradient_norm"] for name in ("one", "two")]
+    assert 1e-6 < abs(norms[0] / norms[1] - 1) < 1e-2
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-3)
 
 
 def test_doctor(sparse, tmp_path):
     output = finish(start_ranks(2, "doctor", "--data", sparse.folder, "--out", tmp_path / "run", "--json"))[0]
     findings = {finding["check"]: finding for finding in json.loads(output.splitlines()[-1])["findings"]}
-    assert [finding["ok"] for finding in findings.values()] == [True] * 6
+    assert [finding["ok"] for finding in findings.values()] == [True] * 7
     assert "rank 1 of 2" in findings["ranks"]["detail"]
     assert "ms over" in findings["all-reduce"]["detail"]
     assert "kgdist prepare" in run(*KGDIST, "doctor", "--data", tmp_path / "nothing", ok=False).stdout

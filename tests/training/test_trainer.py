@@ -17,7 +17,7 @@ from kgdist.errors import KgdistError
 from kgdist.evaluation.perplexity import perplexity
 from kgdist.files import locked
 from kgdist.models.export import load_export
-from kgdist.models.network import ConversationModel
+from kgdist.models.memory.network import MemoryModel
 from kgdist.models.storage import load_tensors
 from kgdist.training.deepspeed_config import read_deepspeed_file
 from tests.helpers import ROOT, TINY, kgdist, losses, numbered, prepared, read_rows, refused, sets, trained
@@ -139,11 +139,11 @@ def test_a_nofacts_step_leaves_the_memory_alone(toy, tmp_path):
 
 
 def test_nan_steps_are_skipped_and_a_run_of_them_ends_the_job(toy, tmp_path, monkeypatch):
-    forward, calls = ConversationModel.forward, iter(range(1, 99))
+    forward, calls, bad = MemoryModel.forward, itertools.count(1), {3, 8, 9, 10}
     monkeypatch.setattr(
-        ConversationModel,
+        MemoryModel,
         "forward",
-        lambda *given: forward(*given) * (math.nan if (n := next(calls)) == 3 or n > 7 else 1),
+        lambda model, *given: forward(model, *given) * (math.nan if model.training and next(calls) in bad else 1),
     )
     with pytest.raises(KgdistError, match="diverged at step 10"):
         trained(toy, tmp_path, {"train.max_skipped_steps": 3, "train.checkpoint_every": 1})

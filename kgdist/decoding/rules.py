@@ -1,0 +1,81 @@
+"""What a reply may say next. Each token has a kind, which is one bit, and each hypothesis the bits that it may use."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgdist.config import DecodeConfig
+from kgdist.data.tokenizer import EOS, PAD, Tokenizer
+
+WORD_START, BARE_SPACE, CONTINUATION = 1, 2, 4  # a bare space opens a word, and something must follow it
+# A character that has no token is said byte by byte: a first byte, by the character's length, then trailing ones.
+FIRST_BYTE = {2: 8, 3: 16, 4: 32}
+TRAIL_80, TRAIL_90, TRAIL_A0 = 64, 128, 256
+_ANY_TRAIL = TRAIL_80 | TRAIL_90 | TRAIL_A0
+# UTF-8 allows fewer bytes after these. After C2, the others would be control codes.
+_NARROW = {0xC2: TRAIL_A0, 0xE0: TRAIL_A0, 0xED: TRAIL_80 | TRAIL_90, 0xF0: TRAIL_90 | TRAIL_A0, 0xF4: TRAIL_80}
+
+
+def token_rules(tokenizer: Tokenizer) -> np.ndarray:
+    """[3, vocabulary]: each token's kind; how many more bytes it adds to those owed; and the kinds that may pay."""
+    byte = tokenizer.byte_values
+    length = np.select([byte >= 0xF5, byte >= 0xF0, byte >= 0xE0, byte >= 0xC2], [0, 4, 3, 2])
+    kinds = {
+        0: tokenizer.unsayable | (np.arange(len(byte)) == EOS) | ((byte >= 0xC0) & (length == 0)),
+        **{kind: length == size for size, kind in FIRST_BYTE.items()},
+        TRAIL_A0: byte >= 0xA0,
+        TRAIL_90: byte >= 0x90,
+        TRAIL_80: byte >= 0x80,
+        BARE_SPACE: tokenizer.is_bare_space,
+        WORD_START: tokenizer.starts_word,
+    }
+    kind = np.select(list(kinds.values()), list(kinds), CONTINUATION)
+    owes = np.where(kind & _ANY_TRAIL, -1, (length - 1).clip(min=0))
+    trails = np.select([byte == first for first in _NARROW], list(_NARROW.values()), _ANY_TRAIL)
+    return np.stack([kind, owes, trails]).astype(np.int16)
+
+
+@dataclass(frozen=True)
+class RuleState:
+    """What the rules remember of each hypothesis, [B, K]."""
+
+    words: Tensor
+    owed: Tensor  # bytes, until its last character is whole
+    last_kind: Tensor
+    trails: Tensor  # the kinds that may pay the next owed byte
+
+    @staticmethod
+    def start(sources: int, device: torch.device) -> "RuleState":
+        return RuleState(*torch.zeros(4, sources, 1, dtype=torch.int16, device=device))
+
+    def after(self, sources: Tensor, parents: Tensor, rules: Tensor) -> "RuleState":
+        """Once the `parents` [B', K'] of some sources have said tokens with these `token_rules` [3, B', K']."""
+        kind, owes, trails = rules
+        words, owed = self.words[sources[:, None], parents], self.owed[sources[:, None], parents]
+        return RuleState(words + (kind & (WORD_START | BARE_SPACE) != 0), owed + owes, kind, trails)
+
+    def allowed(self, steps_left: int, config: DecodeConfig) -> tuple[Tensor, Tensor]:
+        """The kinds that each hypothesis may say, and whether it may end. It can always still reach a proper end."""
+        words_wanted = (max(config.min_length, 1) - self.words).clamp(min=0)
+        spare_steps = steps_left - words_wanted
+        word_is_whole = (self.last_kind != BARE_SPACE) & (self.owed == 0)
+        may_start = word_is_whole & (self.words < config.max_length) & (steps_left > 0)
+        conditions = {
+            WORD_START: may_start,
+            BARE_SPACE: may_start & (words_wanted.clamp(min=1) < steps_left),
+            **{
+                kind: (self.words > 0) & (spare_steps >= size)
+                for size, kind in ({1: CONTINUATION} | FIRST_BYTE).items()
+            },
+        }
+        bits = torch.stack([kind * holds for kind, holds in conditions.items()]).sum(0, dtype=torch.int16)
+        return torch.where(self.owed > 0, self.trails, bits), word_is_whole & (words_wanted == 0)
+
+
+def block_repeats(logits: Tensor, said: Tensor, n: int) -> None:
+    """Rule out, in `logits` [B, K, size], each token that would repeat an n-gram of `said` [B, K, steps]."""
+    grams = said.unfold(2, n, 1)  # [B, K, grams, n]
+    would_repeat = (grams[..., :-1] == said[:, :, None, said.shape[2] - n + 1 :]).all(3)
+    logits.scatter_(2, grams[..., -1].long().masked_fill(~would_repeat, PAD), -torch.inf)  # PAD is never said anyway

@@ -1,0 +1,113 @@
+"""Attention over the tokens of the context and the facts, and a pointer that copies them.
+
+Shapes: B examples, M memory tokens, D the vector size, and Q queries, which are the steps of a target in training
+and the hypotheses of a beam in search. No query depends on another, so the same code serves both.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding, pad
+
+from kgdist.config import ModelConfig
+from kgdist.data.tokenizer import PAD
+from kgdist.models.copying.batch import ROLES, CopyingBatch, Side
+from kgdist.models.copying.coverage import CUES
+from kgdist.models.dropout import Dropout
+from kgdist.models.recurrent import IMPOSSIBLE, GRUStack
+
+
+@dataclass(frozen=True)
+class TokenMemory:
+    vectors: Tensor  # [B, M, D]
+    tokens: Tensor  # [B, M]
+    question: Tensor  # [B, D]: the last turn, pooled
+
+    def select(self, examples: Tensor) -> "TokenMemory":
+        return TokenMemory(self.vectors[examples], self.tokens[examples], self.question[examples])
+
+
+class _Scorer(nn.Module):
+    """Scores from content and from the coverage cues. The memory is its own keys: it is long, and queries few."""
+
+    def __init__(self, size: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query = nn.Linear(size, heads * (size + CUES))
+
+    def forward(self, x: Tensor, memory: TokenMemory, cues: Tensor) -> Tensor:
+        examples, queries, size = x.shape
+        content, trust = self.query(x).view(examples, queries * self.heads, -1).split([size, CUES], 2)
+        mask = (memory.tokens == PAD)[:, None] * IMPOSSIBLE
+        scores = torch.baddbmm(mask, content, memory.vectors.transpose(1, 2), alpha=1 / math.sqrt(size))
+        return scores + (trust.unflatten(1, (queries, self.heads)) @ cues).flatten(1, 2)  # [B, Q * heads, M]
+
+
+class _Hop(nn.Module):
+    def __init__(self, size: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.scorer = _Scorer(size, heads)
+        self.mix = nn.Sequential(
+            nn.Linear((heads + 1) * size, 2 * size), nn.GELU(), nn.Linear(2 * size, size), Dropout(dropout)
+        )
+        self.norm = nn.LayerNorm(size)
+
+    def forward(self, x: Tensor, memory: TokenMemory, cues: Tensor) -> Tensor:
+        read = self.scorer(x, memory, cues).softmax(2) @ memory.vectors
+        return self.norm(x + self.mix(torch.cat([x, read.view(*x.shape[:2], -1)], 2)))
+
+
+class FactReader(nn.Module):
+    """A vector for each token of each fact: the fact up to it, and the fact as a whole."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gru = GRUStack(config.vector_size, config.hidden_size, 1, 0.0)
+        self.so_far = nn.Linear(config.hidden_size, config.vector_size)
+        self.whole = nn.Linear(config.hidden_size, config.vector_size, bias=False)
+
+    def forward(self, vectors: Tensor, facts: Side) -> Tensor:
+        states, finals = self.gru(vectors, facts.sequences)
+        return self.so_far(states) + self.whole(finals).index_select(0, facts.owners)
+
+
+class Copier(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        size = config.vector_size
+        self.roles = nn.Parameter(torch.empty(ROLES, size))
+        self.from_context = nn.Linear(config.hidden_size, size)
+        self.from_decoder = nn.Linear(config.hidden_size, size)
+        self.question = nn.Sequential(nn.Linear(size, 2 * size), nn.ReLU())
+        self.from_question = nn.Linear(2 * size, size)
+        self.memory_norm, self.query_norm = nn.LayerNorm(size), nn.LayerNorm(size)
+        self.hops = nn.ModuleList(_Hop(size, config.heads, config.dropout) for _ in range(config.hops))
+        self.pointer = _Scorer(size, 1)
+        self.sentinel = nn.Linear(size, 1)
+        self.dropout = Dropout(config.dropout)
+
+    def token_vectors(self, states: Tensor, words: Tensor, side: Side) -> Tensor:
+        """What was read up to each token of a side, its word (`words` has one for each type) and its role."""
+        roles = embedding(side.roles, self.roles * math.sqrt(self.roles.shape[1]))
+        return states.float().add(words.index_select(0, side.sequences.tokens) + roles, alpha=0.5)
+
+    def remember(self, vectors: Tensor, memory: Tensor, batch: CopyingBatch) -> TokenMemory:
+        """`memory` [B, M] says which of `vectors` each example has."""
+        vectors = self.dropout(self.memory_norm(vectors))
+        # What is asked hangs on a few words, which attention is slow to find among those of ten facts.
+        features = pad(self.question(vectors.index_select(0, batch.last_turn)), (0, 0, 1, 0))  # none is below zero
+        asked = embedding(batch.last_turn_grid, features).amax(1)
+        own = vectors.index_select(0, memory.flatten()).unflatten(0, memory.shape)
+        return TokenMemory(own, batch.memory_tokens, self.from_question(asked))
+
+    def forward(self, states: Tensor, memory: TokenMemory, cues: Tensor) -> tuple[Tensor, Tensor]:
+        """Decoder states [B, Q, hidden] give the output layer's input [B, Q, D] and a pointer [B, Q, 1 + M].
+
+        The pointer is a log-distribution. Its first entry is "say a word of the vocabulary", the rest "copy this".
+        """
+        x, cues = self.query_norm(self.from_decoder(states) + memory.question[:, None]), cues.float()
+        for hop in self.hops:
+            x = hop(x, memory, cues)
+        return x, torch.cat([self.sentinel(x), self.pointer(x, memory, cues)], 2).float().log_softmax(2)

@@ -1,0 +1,96 @@
+"""What the trainer, the scorer and the search ask of a model. None of them knows which family it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kgdist.config import ModelConfig
+from kgdist.data.examples import Examples
+from kgdist.models.batch import Sample, to_device
+
+Rows = Mapping[str, Tensor]  # by a table's name among the parameters
+
+
+class Batch(Protocol):
+    @property
+    def targets(self) -> Tensor:
+        """[target tokens]: each target and its EOS, end to end; PAD for filler."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Of the next token of K hypotheses for each of B sources."""
+
+    hidden: Tensor  # [B, K, D]: the output layer's input
+    # For a model that is more than its output layer. It changes logits [B, K, words] and offsets [B, K], whose sums
+    # are log-probabilities, in place; its third argument gives each token id's place among those words.
+    revise: Callable[[Tensor, Tensor, Tensor], None] | None = None
+
+
+class Decoder(Protocol):
+    """The state of one search. It begins with one hypothesis for each source."""
+
+    def step(self, tokens: Tensor) -> Prediction:
+        """Each hypothesis reads its last token [B, K]."""
+
+    def reorder(self, sources: Tensor, parents: Tensor) -> None:
+        """Go on with `sources` [B'], a sorted subset, and for each with the hypotheses `parents` [B', K']."""
+
+
+class Model(nn.Module, ABC):
+    scoring_tokens: int  # how many source, fact and target tokens to score at once
+
+    def __init__(self, config: ModelConfig, vocabulary: int, reads_facts: bool) -> None:
+        super().__init__()
+        self.config, self.vocabulary, self.reads_facts = config, vocabulary, reads_facts
+
+    @abstractmethod
+    def initialise(self, seed: int, target_counts: np.ndarray | None = None) -> None:
+        """Give a new model its first weights. `target_counts` says how often each token is a target."""
+
+    @abstractmethod
+    def lay_out(
+        self, examples: Examples, grounded: bool, sample: Sample | None = None, share_prefixes: bool = False
+    ) -> Batch:
+        """The family's batch, on the host.
+
+        `grounded` says whether the step reads facts; this share of it may still have none. `sample` asks for a sampled
+        softmax. `share_prefixes` is a hint, for scoring only, that neighbouring sources begin alike.
+        """
+
+    def table_rows(self, batch: Any) -> Rows:
+        """For each table that is trained by row, the sorted ids of the rows that a batch reads."""
+        return {}
+
+    @abstractmethod
+    def forward(self, batch: Any, rows: Rows) -> Tensor:
+        """log P of each target token under teacher forcing. `rows` holds the rows that `table_rows` names."""
+
+    @property
+    @abstractmethod
+    def output_layer(self) -> tuple[Tensor, Tensor]:
+        """Its weight [vocabulary, D] and bias."""
+
+    @abstractmethod
+    def start_decoding(self, examples: Examples) -> Decoder: ...
+
+    @abstractmethod
+    def fact_weights(self, examples: Examples) -> list[list[float]]:
+        """How much each example's target draws on each of its facts; nothing if the model reads none."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.output_layer[1].device
+
+    def batch(self, examples: Examples, share_prefixes: bool = False) -> Any:
+        """Examples on their own, not a share of a step, on the model's device."""
+        grounded = self.reads_facts and len(examples.facts) > 0
+        return to_device(self.lay_out(examples, grounded, share_prefixes=share_prefixes), self.device)
+
+    def gather(self, batch: Batch) -> Rows:
+        return {name: self.get_parameter(name).index_select(0, ids) for name, ids in self.table_rows(batch).items()}

@@ -1,0 +1,63 @@
+"""What a run starts from: a new model with its streams, and perhaps the weights of an earlier one."""
+
+from pathlib import Path
+
+from kgdist.cluster.identity import Identity
+from kgdist.config import Config, Variant
+from kgdist.data.dataset import TOKENIZER, Dataset
+from kgdist.data.streams import Stream
+from kgdist.errors import KgdistError
+from kgdist.models.card import ModelCard
+from kgdist.models.export import load_export
+from kgdist.models.families import build_model
+from kgdist.models.protocol import Model
+from kgdist.training.shares import Dealer, target_counts
+
+
+def model_card(config: Config, dataset: Dataset, name: str, variant: Variant) -> ModelCard:
+    manifest = dataset.manifest
+    return ModelCard(
+        variant=name,
+        reads_facts=variant.reads_facts,
+        reverse=variant.mix[0].task == "reverse",
+        model=config.model,
+        tokenizer=manifest.tokenizer,
+        knowledge=manifest.knowledge,
+        tokenizer_checksum=manifest.files[TOKENIZER].checksum,
+        length_bonus=config.decode.length_bonus,
+        data=manifest.fingerprint,
+    )
+
+
+def new_dealer(config: Config, dataset: Dataset, variant: Variant, me: Identity) -> Dealer:
+    """With a model that has its first weights."""
+    train, vocabulary = config.train, dataset.manifest.vocabulary
+    if train.batch_size < me.size * train.accumulation:
+        raise KgdistError(
+            f"train.batch_size ({train.batch_size}) is the global batch, and must be at least "
+            f"ranks ({me.size}) x train.accumulation ({train.accumulation})"
+        )
+    streams = [Stream(dataset, mix, config.seed, config.model.reverse_target) for mix in variant.mix]
+    model = build_model(config.model, vocabulary, variant.reads_facts)
+    model.initialise(config.seed, target_counts(streams, vocabulary) if train.unigram_start else None)
+    return Dealer(model, streams, train, config.seed, me.rank, me.size)
+
+
+def warm_start(model: Model, parent: str, run: Path, dataset: Dataset) -> tuple[str, str]:
+    """Copy the weights that both models have. Returns the parent's fingerprint, and a note for the user."""
+    start = load_export(parent)
+    if start.path.resolve() in (run.resolve(), run.resolve() / "model"):
+        raise KgdistError("--init-from names the run itself; to continue a run, repeat its command")
+    if start.tokenizer.fingerprint != dataset.tokenizer.fingerprint:
+        raise KgdistError(
+            f"{start.path} has another tokenizer than {dataset.folder}; prepare the data with --tokenizer {start.path}"
+        )
+    theirs, ours = start.model.state_dict(), model.state_dict()
+    if any(name in theirs and theirs[name].shape != value.shape for name, value in ours.items()):
+        sizes = start.card.model
+        raise KgdistError(
+            f"{start.path} has other sizes: model.hidden_size={sizes.hidden_size}, "
+            f"model.embedding_size={sizes.vector_size}, model.layers={sizes.layers}, model.heads={sizes.heads}"
+        )
+    fresh = sorted({name.partition(".")[0] for name in model.load_state_dict(theirs, strict=False).missing_keys})
+    return start.fingerprint, f"warm start from {start.path}" + (f"; new: {', '.join(fresh)}" if fresh else "")

@@ -1,0 +1,76 @@
+"""Clipping, loss scaling and the optimizers against torch's."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.textbook import Textbook
+from kgdist.config import TrainConfig
+from kgdist.training import optimizer as module
+from kgdist.training.gradients import Gradient, Gradients
+from kgdist.training.optimizer import LossScale, RowOptimizer
+from tests.helpers import gradients_of, random_examples, random_model
+
+
+def optimizer_of(model, device="cpu", fp16=False, **settings):
+    return RowOptimizer(model, TrainConfig(**settings), LossScale(fp16, torch.device(device)))
+
+
+def step(optimizer, gradients, in_one_piece=True):
+    optimizer.allocate(gradients)
+    optimizer.apply(gradients, in_one_piece)
+
+
+@pytest.mark.parametrize("in_one_piece", [False, True])
+@pytest.mark.parametrize(("kind", "decay"), [("sgd", 0), ("adam", 0), ("adam", 0.5)])
+def test_weights_after_steps_that_clip_equal_the_textbooks(kind, decay, in_one_piece):
+    model, rate = random_model(), 1.0 if kind == "sgd" else 1e-3
+    textbook = Textbook(model)
+    ours = optimizer_of(model, optimizer=kind, learning_rate=rate, clip_norm=0.1, epsilon=1e-5, weight_decay=decay)
+    plain, own = (torch.optim.SGD, {}) if kind == "sgd" else (torch.optim.AdamW, {"eps": 1e-5})
+    theirs = plain(textbook.parameters(), rate, weight_decay=decay, **own)
+    for number, facts in enumerate([True, False, True]):
+        examples = random_examples(number, facts=facts)
+        step(ours, gradients_of(model, model.batch(examples)), in_one_piece)
+        textbook(examples).backward()
+        norm = torch.nn.utils.clip_grad_norm_(textbook.parameters(), 0.1)
+        theirs.step()
+        theirs.zero_grad()
+        assert 0.1 < ours.gradient_norm.item() == pytest.approx(norm.item(), rel=1e-4)
+    torch.testing.assert_close(Textbook(model).state_dict(), textbook.state_dict(), atol=2e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("in_one_piece", [False, True])
+def test_lazy_adam_is_dense_adam_for_a_busy_row_and_keeps_its_pace_for_a_rare_one(monkeypatch, device, in_one_piece):
+    """The table is reduced whole and has filler, so most of its gradient's rows are zero. Those must stay still."""
+    monkeypatch.setattr(module, "_CPU_ELEMENTS_AT_ONCE", 2)
+    ours, theirs = (torch.nn.ParameterDict({name: torch.zeros(4, 1) for name in ("table", "bias")}) for _ in range(2))
+    lazy, dense = optimizer_of(ours.to(device), device, clip_norm=0), torch.optim.Adam(theirs.parameters())
+    rows = torch.tensor([0, 1, 2, 3, 0, 0], device=device)
+    for number in range(1, 600):
+        used = torch.tensor([1, 0, number % 50 == 0, number == 400, 0, 0])[:, None] * float(2 + np.sin(number))
+        before, theirs.table.grad = ours.table.detach().clone(), used[:4].clone()
+        gradients = {"table": Gradient(used.to(device), rows), "bias": Gradient(torch.zeros(4, 1, device=device))}
+        step(lazy, Gradients(torch.zeros(()), gradients), in_one_piece)
+        dense.step()
+        assert torch.equal((ours.table != before).cpu(), theirs.table.grad != 0)
+    torch.testing.assert_close(ours.table[:2].cpu(), theirs.table[:2], atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours.table[2:].cpu(), theirs.table[2:], atol=0, rtol=0.05)
+
+
+@pytest.mark.parametrize("kind", ["lazy_adam", "adam", "sgd"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_gradient_that_is_not_finite_changes_nothing_but_halves_the_loss_scale(device, kind, bad):
+    model = random_model().to(device)
+    optimizer = optimizer_of(model, device, fp16=True, optimizer=kind, weight_decay=0.1)
+    optimizer.loss_scale.load({"scale": 8.0, "growth_interval": 2})
+    for number in range(2):
+        step(optimizer, gradients_of(model, model.batch(random_examples(number))))
+    assert optimizer.loss_scale.state()["scale"] == 16
+    before = {name: tensor.clone() for name, tensor in (model.state_dict() | optimizer.tensors()).items()}
+    gradients = gradients_of(model, model.batch(random_examples(3)))
+    gradients.by_name["source_table"].values[2, 3] = bad
+    step(optimizer, gradients)
+    torch.testing.assert_close(model.state_dict() | optimizer.tensors(), before, atol=0, rtol=0)
+    assert not optimizer.gradient_norm.isfinite()
+    assert optimizer.loss_scale.state()["scale"] == 8
