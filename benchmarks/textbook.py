@@ -31,6 +31,7 @@ class Textbook(nn.Module):
         if tuned.reads_facts:
             self.A, self.C = nn.Embedding(vocabulary, layers * hidden), nn.Embedding(vocabulary, layers * hidden)
         self.projection = nn.Linear(2 * layers * hidden, layers * hidden) if config.combine == "concat" else None
+        self.temperature = (layers * hidden) ** 0.5 if config.scale_attention else 1
         self.load_state_dict({self.name_of(name): value for name, value in tuned.state_dict().items()})
 
     @staticmethod
@@ -58,7 +59,7 @@ class Textbook(nn.Module):
         facts = pad_sequence(list(facts), batch_first=True, padding_value=PAD)  # [examples, facts, words]
         real = facts != PAD
         m, c = ((table(facts) * real[..., None]).sum(2) for table in (self.A, self.C))
-        p = (m @ u[..., None].to(m.dtype)).masked_fill(~real.any(2, keepdim=True), -1e30).softmax(1)
+        p = (m @ u[..., None].to(m.dtype) / self.temperature).masked_fill(~real.any(2, keepdim=True), -1e30).softmax(1)
         o = (p * c).sum(1)
         u = o + u if self.projection is None else self.projection(torch.cat([o, u], 1))
         return u.view(len(u), len(state), -1).transpose(0, 1).contiguous()

@@ -1,5 +1,6 @@
 """The one typed, strict config that every command shares. `docs/configuration.md` explains each key."""
 
+import codecs
 import difflib
 import functools
 import re
@@ -14,6 +15,7 @@ from msgspec import Meta, field
 from kgdist.errors import KgdistError
 
 PRESETS = Path(__file__).parent / "presets"
+USUAL_MAX_LENGTH = 30  # words of a reply
 EDITION = 2  # of the defaults and built-in recipes; presets/builtin/ has the earlier ones
 
 Positive = Annotated[int, Meta(ge=1, le=2**62)]
@@ -53,14 +55,26 @@ class Paths(Section, frozen=True):
 
 class ReaderConfig(Section, frozen=True):
     columns: dict[str, str | tuple[str, ...]] = {}
-    quotes: bool = True
+    quotes: bool | None = None
+    encoding: str = "utf-8"
+    sheet: str = ""
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding).decode(codecs.lookup(self.encoding).name)
+        except LookupError:
+            raise ValueError(f"reader.encoding: {self.encoding} is no text encoding; try cp1252 or shift_jis") from None
 
 
 class KnowledgeConfig(Section, frozen=True):
     top_k: Annotated[int, Meta(ge=1, le=1000)] = 10
+    retriever: Literal["lexical", "dense", "tfidf"] = "lexical"
+    language: str = "english"
+    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    rank_own_facts: bool = True
     query: Literal["last", "context"] = "last"
     match: Literal["names", "handles"] = "names"
-    turns: Literal["all", "first"] = "all"
+    turns: Literal["latest", "all", "first"] = "latest"
     min_facts: Positive = 1
     split_sentences: bool = False
 
@@ -74,6 +88,7 @@ class PrepareConfig(Section, frozen=True):
 
 class HoldoutConfig(Section, frozen=True):
     method: Literal["random", "unseen", "informative"] = "random"
+    seed: Count = 0
     rows: Count = 2_000
     share: Annotated[float, Meta(ge=0, le=0.4)] = 0.05
     pool: Positive = 15_000
@@ -84,6 +99,7 @@ class TokenizerConfig(Section, frozen=True):
     type: Literal["word", "bpe", "unigram"] = "bpe"
     vocab_size: Annotated[int, Meta(ge=8, le=1_000_000)] = 8_000
     lowercase: bool = False
+    split_digits: bool = True
     sample_rows: Positive = 1_000_000
     max_source_tokens: Annotated[int, Meta(ge=2, le=4096)] = 128
     max_target_tokens: Annotated[int, Meta(ge=2, le=4096)] = 128
@@ -96,9 +112,11 @@ class ModelConfig(Section, frozen=True):
     layers: Annotated[int, Meta(ge=1, le=16)] = 2
     dropout: Share = 0.0
     combine: Literal["sum", "concat"] = "sum"
+    scale_attention: bool = True
     copy: bool = False
     hops: Annotated[int, Meta(ge=1, le=16)] = 2
     heads: Annotated[int, Meta(ge=1, le=64)] = 2
+    long_runs: bool = True
     reverse_target: Literal["message", "history"] = "message"
 
     @property
@@ -107,7 +125,9 @@ class ModelConfig(Section, frozen=True):
 
 
 class TrainConfig(Section, frozen=True):
-    steps: Positive = 10_000
+    steps: Positive | None = 10_000  # None follows `epochs`
+    epochs: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+    min_steps: Positive = 1
     max_minutes: Amount = 0.0
     batch_size: Annotated[int, Meta(ge=1, le=1_000_000)] = 32
     accumulation: Positive = 1
@@ -117,14 +137,16 @@ class TrainConfig(Section, frozen=True):
     epsilon: Annotated[float, Meta(gt=0, le=1)] = 1e-8
     weight_decay: Amount = 0.0
     warmup_steps: Count = 0
-    decay_steps: Count = 0
+    decay_steps: Count | None = None
     unigram_start: bool = True
     clip_norm: Amount = 5.0
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    vary_share: Annotated[float, Meta(ge=0, le=1)] | None = None
+    decline_share: Share | None = None
     softmax_samples: Count = 0
     cuda_graphs: bool | None = None
     deterministic: bool = False
-    validate_every: Positive = 500
+    validate_every: Positive | None = None
     validation_rows: Positive = 5_000
     patience: Count = 5
     max_skipped_steps: Positive = 25
@@ -140,9 +162,11 @@ class DecodeConfig(Section, frozen=True):
     method: Literal["beam", "greedy", "top-k", "nucleus"] = "beam"
     beam_size: Annotated[int, Meta(ge=1, le=10_000)] = 200
     min_length: Count = 1
-    max_length: Annotated[int, Meta(ge=1, le=1000)] = 30
+    max_length: Annotated[int, Meta(ge=1, le=5000)] | None = None
     max_tokens: Annotated[int, Meta(ge=0, le=10_000)] = 0
     length_bonus: Annotated[float, Meta(ge=-1e6, le=1e6)] = 0.0
+    decline_above: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    fallback: Annotated[str, Meta(pattern=r"\S")] = "Sorry, I don't know."
     block_ngrams: Count = 0
     shortlist: Count = 0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -154,7 +178,7 @@ class DecodeConfig(Section, frozen=True):
     part_size: Positive = 64
 
     def __post_init__(self) -> None:
-        if self.min_length > self.max_length:
+        if self.max_length and self.min_length > self.max_length:
             raise ValueError(f"decode.min_length ({self.min_length}) exceeds decode.max_length ({self.max_length})")
 
 
@@ -207,7 +231,7 @@ class Config(Section, frozen=True):
     variant: str = ""
     split: Split = "test"
     corpus: Literal["", "general", "grounded"] = ""
-    control: Literal["none", "no-facts", "wrong-facts"] = "none"
+    control: Literal["none", "no-facts", "wrong-facts", "changed-facts", "missing-facts", "gold-facts"] = "none"
     stream: str = ""
     examples: Count = 3
     history: Positive = 4
@@ -324,13 +348,21 @@ def _explain(error: msgspec.ValidationError) -> str:
     return f"config key {key}: {problem}"
 
 
+def _with_one_length(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Of `train.steps` and `train.epochs`, the one set last says how long a run is."""
+    tree = merged({}, layer)
+    if isinstance(train := tree.get("train"), dict) and train.get("epochs"):
+        train.setdefault("steps", None)
+    return tree
+
+
 def build_config(*layers: Mapping[str, Any]) -> Config:
     """Defaults, then each layer in turn. Keys may be nested or dotted."""
     edition = next((layer["edition"] for layer in reversed(layers) if "edition" in layer), EDITION)
     if edition in range(1, EDITION):
         defaults, recipes = former_edition(edition)["defaults"], former_edition(edition)["recipes"]
         layers = defaults, *(recipes.get(one.name, one) if isinstance(one, BuiltInRecipe) else one for one in layers)
-    tree = functools.reduce(merged, layers, read_recipe(PRESETS / "builtin" / "variants.toml"))
+    tree = functools.reduce(merged, map(_with_one_length, layers), read_recipe(PRESETS / "builtin" / "variants.toml"))
     try:
         return msgspec.convert(tree, Config, strict=False)
     except msgspec.ValidationError as error:

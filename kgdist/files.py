@@ -1,6 +1,7 @@
 """Whole-or-nothing writes, checksums and locks."""
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -34,6 +35,10 @@ def _scratch_name(path: Path) -> Path:
     return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
 
 
+def is_scratch(path: Path) -> bool:
+    return re.fullmatch(r"\..+\.[0-9a-f]{8}\.tmp", path.name, re.DOTALL) is not None
+
+
 def discard(path: Path) -> None:
     """Delete a folder so that no half of it is ever seen under its name."""
     if path.exists():
@@ -42,7 +47,7 @@ def discard(path: Path) -> None:
 
 def sweep(folder: Path) -> None:
     """Delete what killed writers left in a folder. The caller holds the folder's lock."""
-    for leftover in folder.glob(".*.????????.tmp"):
+    for leftover in filter(is_scratch, folder.glob(".*.tmp")):
         remove(leftover)
 
 
@@ -78,10 +83,6 @@ def staged(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    if path.is_char_device() or path.is_fifo():  # /dev/stdout and pipes are written to, never replaced
-        with path.open("wb") as file:
-            yield file
-        return
     with staged(path) as scratch, scratch.open("wb") as file:
         yield file
 
@@ -101,13 +102,6 @@ def write_json(path: Path, value: Any) -> None:
 
 def json_lines(rows: Iterable[Any]) -> bytes:
     return msgspec.json.Encoder().encode_lines(list(rows))
-
-
-def write_result(path: Path, content: bytes, overwrite: bool) -> None:
-    """Write a finished result. One that is already there and differs is kept unless `overwrite` is set."""
-    if not overwrite and path.is_file() and path.stat().st_size and path.read_bytes() != content:
-        raise KgdistError(f"{path} already holds something else; choose another --out, or pass --overwrite")
-    write_bytes(path, content)
 
 
 def checksum(path: Path) -> str:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from kgdist.compression import read_bytes
 from kgdist.config import former_edition, merged
 from kgdist.errors import KgdistError
 
@@ -32,7 +33,7 @@ def _completed(holder: Document, *sections: str) -> Document:
 
 def _data_1(manifest: Document) -> Document:
     recipe = _completed(manifest["recipe"], "reader", "knowledge", "prepare", "holdout", "tokenizer")
-    return _completed(manifest, "tokenizer", "knowledge") | {"recipe": recipe, "edition": 1}
+    return _completed(manifest, "tokenizer", "knowledge") | {"recipe": recipe, "edition": 1, "ordinary_words": ""}
 
 
 def _run_1(record: Document) -> Document:
@@ -40,7 +41,15 @@ def _run_1(record: Document) -> Document:
 
 
 def _model_1(card: Document) -> Document:
-    return _completed(card, "model", "tokenizer", "knowledge")
+    return _completed(card, "model", "tokenizer", "knowledge") | {"max_length": 30, "ordinary_words": ""}
+
+
+def _checkpoint_1(progress: Document) -> Document:
+    return progress | {"decay_end": 0, "extension": [0, 0]}
+
+
+def _results_1(results: Document) -> Document:
+    return results  # the figures that came later are null
 
 
 def _nbest_1(header: Document) -> Document:
@@ -51,6 +60,8 @@ def _nbest_1(header: Document) -> Document:
 _UPGRADES: dict[str, list[Callable[[Document], Document]]] = {
     "kgdist-data": [_data_1],
     "kgdist-run": [_run_1],
+    "kgdist-checkpoint": [_checkpoint_1],
+    "kgdist-results": [_results_1],
     "kgdist-model": [_model_1],
     "kgdist-nbest": [_nbest_1],
 }
@@ -83,4 +94,4 @@ def decode_versioned(content: bytes, kind: type[T], path: Path) -> T:
 def read_versioned(path: Path, kind: type[T]) -> T:
     if not path.is_file():
         raise KgdistError(f"{path} is missing")
-    return decode_versioned(path.read_bytes(), kind, path)
+    return decode_versioned(read_bytes(path), kind, path)

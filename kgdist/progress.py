@@ -1,13 +1,21 @@
 """Progress and notices. They go to standard error, so that standard output holds results only."""
 
 import contextlib
+import re
 import sys
 from typing import Any
+
+_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def escaped(message: str) -> str:
+    """Messages quote users' text and file names. A terminal must show their control codes, not act on them."""
+    return _CONTROL.sub(lambda control: ascii(control[0])[1:-1], message)
 
 
 def notice(message: str) -> None:
     with contextlib.suppress(BrokenPipeError):  # a dead launcher must not keep a rank from saving
-        sys.stderr.write(message + "\n")  # one write, so that lines of different ranks do not mix
+        sys.stderr.write(escaped(message) + "\n")  # one write, so that lines of different ranks do not mix
         sys.stderr.flush()
 
 

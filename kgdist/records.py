@@ -2,10 +2,12 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 MAX_TURNS = 1_000
 MAX_FACTS_PER_ENTITY = 100_000
+
+OTHER_NAMES = {"context": "prompt", "response": "completion"}
 
 Name = str | int
 RawName = str | int | float  # spreadsheets and data frames turn ids into numbers, and 12 into 12.0
@@ -16,8 +18,9 @@ def _name(value: RawName) -> str:
     return text[:-2] if text.endswith(".0") and text[:-2].isdecimal() else text
 
 
-def _as_list(value: RawName | list) -> list:
-    return value if isinstance(value, list) else [value]
+def _as_list(value: RawName | list | None) -> list:
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if item is not None] if None in items else items
 
 
 class Conversation(Struct, omit_defaults=True, gc=False):
@@ -31,6 +34,8 @@ class Conversation(Struct, omit_defaults=True, gc=False):
     references: list[str] | None = None
     entities: list[str] | None = None  # None leaves them to the linker
     facts: list[str] | None = None  # the row's own, or the retrieved ones once it is grounded
+    fact_entities: list[str] | None = None  # whose each fact is, where that is not plain: the model is then told
+    gold_facts: list[str] | None = None  # those that the response is known to rest on
 
     @property
     def all_references(self) -> list[str]:
@@ -40,30 +45,34 @@ class Conversation(Struct, omit_defaults=True, gc=False):
 class RawConversation(Struct, gc=False):
     """A conversation as a file may spell it."""
 
-    context: str | Annotated[list[str], Meta(max_length=MAX_TURNS)]
-    response: str | None = None
+    context: str | Annotated[list[str | None], Meta(max_length=MAX_TURNS)] | None
+    response: str | UnsetType | None = UNSET
     id: RawName | None = None
     dialogue_id: RawName | None = None
     author: RawName | None = None
-    references: str | list[str] | None = None
-    entities: RawName | list[RawName] | None = None
-    facts: str | Annotated[list[str], Meta(max_length=MAX_FACTS_PER_ENTITY)] | None = None
+    references: str | list[str | None] | None = None
+    entities: RawName | list[RawName | None] | None = None
+    facts: str | Annotated[list[str | None], Meta(max_length=MAX_FACTS_PER_ENTITY)] | None = None
+    gold_facts: str | list[str | None] | None = None
 
     def clean(self) -> Conversation:
         return Conversation(
             [turn for turn in _as_list(self.context) if turn and not turn.isspace()],
-            self.response,
+            None if self.response is UNSET else self.response,
             _name(self.id) if isinstance(self.id, float) else self.id,
             None if self.dialogue_id in (None, "") else _name(self.dialogue_id),
             None if self.author is None else _name(self.author),
             None if self.references is None else _as_list(self.references),
             None if self.entities is None else [_name(name) for name in _as_list(self.entities)],
             None if self.facts is None else [fact for fact in _as_list(self.facts) if fact.strip()],
+            gold_facts=None
+            if self.gold_facts is None
+            else [fact for fact in _as_list(self.gold_facts) if fact.strip()],
         )
 
 
 class Fact(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Any snippet of text about an entity."""
+    """Any snippet of text about an entity. One whose entity is "" may serve any conversation."""
 
     entity: str
     text: str
@@ -71,13 +80,13 @@ class Fact(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class RawFact(Struct, gc=False):
-    entity: int | float | Annotated[str, Meta(pattern=r"\S")]
-    text: str
-    aliases: RawName | list[RawName] | None = None
+    text: str | None
+    entity: RawName | None = None
+    aliases: RawName | list[RawName | None] | None = None
 
     def clean(self) -> Fact:
         aliases = () if self.aliases is None else tuple(map(_name, _as_list(self.aliases)))
-        return Fact(_name(self.entity), self.text.strip(), aliases)
+        return Fact("" if self.entity is None else _name(self.entity), (self.text or "").strip(), aliases)
 
 
 class Reply(Struct, kw_only=True, omit_defaults=True):
@@ -87,6 +96,7 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     context: list[str]
     reply: str
     facts: list[str]
+    declined: bool = field(default_factory=bool)  # unlike a plain default, it is always written
     references: list[str] = []
     entities: list[str] = []
 
@@ -94,18 +104,20 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
 class RawReply(Struct):
     """A reply as another system's file may spell it."""
 
-    reply: str
-    id: Name = ""
-    context: str | list[str] = []
-    facts: str | list[str] | None = None
-    references: str | list[str] | None = None
-    entities: RawName | list[RawName] | None = None
+    reply: str | None
+    declined: bool | None = None
+    id: RawName | None = None
+    context: str | list[str | None] | None = None
+    facts: str | list[str | None] | None = None
+    references: str | list[str | None] | None = None
+    entities: RawName | list[RawName | None] | None = None
 
     def clean(self) -> Reply:
         return Reply(
-            id=self.id,
+            id=_name(self.id) if isinstance(self.id, float) else "" if self.id is None else self.id,
             context=_as_list(self.context),
-            reply=self.reply,
+            reply=self.reply or "",
+            declined=bool(self.declined),
             facts=_as_list(self.facts or []),
             references=[text for text in _as_list(self.references or []) if text.strip()],
             entities=list(map(_name, _as_list(self.entities or []))),

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from typing import Any
 
 import regex
 
@@ -18,8 +19,12 @@ _TOKEN = regex.compile(
 )
 _ASCII_TERM = re.compile(r"\w\w+")
 _TERM = regex.compile(rf"(?V1){SPACED_LETTER}{{2,}}")
-_SENTENCE_END = regex.compile(
-    r"(?<=[.!?]['\"”’)]?)(?<!\b(?:\p{Lu}|Mr|Mrs|Ms|Dr|St|Mt|Jr|No|vs|e\.g|i\.e)\.)\s+(?=\P{Ll})|(?<=[。！？])|\n"
+# A full stop ends no sentence after an initial, a title or the like, or before a number ("Tel. 555", "approx. $8").
+_SHORT_FORMS = "Mr|Mrs|Ms|Dr|Prof|Rev|Gen|Col|Capt|Lt|Sgt|Sen|Gov|Hon|St|Mt|Ft|Jr|Sr|No|Dept|Inc|Ltd|Co|Bros|Ave|Rd"
+_SHORT_FORMS += "|Blvd|Tel|Fig|Mme|Mlle|Sra|vs|cf|ca|approx|incl|excl|est|feat|Jan|Feb|Aug|Sept?|Oct|Nov|Dec"
+SENTENCE_END = regex.compile(
+    rf"(?<=[.!?]['\"”’)]?)(?<!\b(?:\p{{Lu}}|\p{{L}}\.\p{{L}}|{_SHORT_FORMS})\.)"
+    r"(?!(?<=\b\p{L}{1,5}\.)\s+[\d\p{Sc}+(#])\s+(?=\P{Ll})|(?<=[。！？])|\n"
 )
 
 
@@ -31,6 +36,15 @@ def fold(text: str) -> str:
 def entity_key(name: str) -> str:
     """Names that differ only in letter case, Unicode form or spacing are one entity."""
     return " ".join(fold(name).split())
+
+
+def well_formed(value: Any) -> Any:
+    """Text, or lists and dicts of it, without lone surrogates: the halves of emoji that were cut in two."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
+    if isinstance(value, dict):
+        return {well_formed(key): well_formed(item) for key, item in value.items()}
+    return list(map(well_formed, value)) if isinstance(value, list | tuple) else value
 
 
 def space_out(text: str) -> str:
@@ -56,17 +70,22 @@ def terms(text: str) -> list[str]:
     if text.isascii():
         return _ASCII_TERM.findall(text.lower())
     text = fold(text)
-    found = _TERM.findall(text)
+    return _TERM.findall(text) + character_terms(text)
+
+
+def character_terms(text: str, singles: bool = True) -> list[str]:
+    """The pairs of neighbouring characters in unspaced scripts, and perhaps the characters themselves."""
+    found = []
     for run in _UNSPACED_RUN.findall(text):
         characters = _UNSPACED_CHARACTER.findall(run)
-        found += [*characters, *map(str.__add__, characters, characters[1:])]
+        found += [*characters * singles, *map(str.__add__, characters, characters[1:])]
     return found
 
 
 def numbers(text: str) -> list[str]:
-    """Digits joined by `-`, `.`, `,` or `:`."""
-    return _NUMBER.findall(text)
+    """Digits of any script, joined by `-`, `.`, `,` or `:`. Signs that merely fold to digits, such as ½, are none."""
+    return [n if n.isascii() else re.sub(r"\d", lambda digit: str(int(digit[0])), n) for n in _NUMBER.findall(text)]
 
 
 def sentences(text: str) -> list[str]:
-    return [sentence for piece in _SENTENCE_END.split(text) if (sentence := piece.strip())]
+    return [sentence for piece in SENTENCE_END.split(text) if (sentence := piece.strip())]

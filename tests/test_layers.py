@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 LAYERS = [
     *("__main__", "train", "cli", "api", "serving", "experiment", "training", "reranking", "decoding", "evaluation"),
     *("models", "kernels", "preparing", "data", "knowledge", "inputs", "cluster"),
-    *("formats", "config", "records", "text", "files", "progress", "errors", "__init__"),
+    *("outputs", "formats", "config", "records", "text", "compression", "files", "progress", "errors", "__init__"),
 ]
 
 

@@ -7,8 +7,9 @@ from kgdist.cluster.identity import identify
 from kgdist.data import inspection
 from kgdist.data.dataset import Dataset, Manifest, stored_edition
 from kgdist.inputs.importers.convert import convert
-from kgdist.models.card import read_tokenizer
+from kgdist.models.card import read_vocabulary
 from kgdist.preparing import prepare as preparation
+from kgdist.preparing.stages import GOLD_RECALL, GOLD_ROWS
 from kgdist.progress import notice
 
 
@@ -25,15 +26,13 @@ def _report(manifest: Manifest) -> str:
     for name, report in manifest.report.items():
         lines.append(f"{name}: {report.read:,} read, {report.kept:,} kept")
         lines += [f"  dropped {count:,}: {reason}" for reason, count in report.dropped.items()]
-        lines += [f"  {note}: {count:,}" for note, count in report.notes.items()]
-        if name in ("train", "dev", "test"):
-            linked = report.notes.get("with facts", 0)
-            unlinked = sum(
-                report.notes.get(note, 0) for note in ("linked to no entity", "naming an entity without facts")
-            )
-            lines.append(
-                f"  link coverage: {linked / (linked + unlinked + report.dropped.get('no entity with facts', 0)):.1%}"
-            )
+        lines += [f"  {note}: {count:,}" for note, count in report.notes.items() if note != GOLD_RECALL]
+        linked, unlinked = (report.notes.get(note, 0) for note in ("linked by the context", "linked to no entity"))
+        if linked + unlinked:
+            lines.append(f"  link coverage: {linked / (linked + unlinked):.1%} of the rows that were given no entities")
+        if labelled := report.notes.get(GOLD_ROWS):
+            recall = report.notes.get(GOLD_RECALL, 0) / labelled / 1e6
+            lines.append(f"  recall at {manifest.knowledge.top_k} of the gold facts: {recall:.1%}, the mean over rows")
     lines.append(f"vocabulary: {manifest.vocabulary:,} ({manifest.tokenizer.type}); dev and test: {manifest.holdout}")
     sizes = [(name, f"{count:,}") for name, count in (manifest.streams | manifest.held_out).items()]
     return "\n".join([*lines, "", columns([("stream", "examples"), *sizes])])
@@ -43,7 +42,7 @@ def prepare(request: Request) -> None:
     if not request.config.overwrite:
         request = request.as_of(stored_edition(Path(request.config.paths.out)))
     config = request.config
-    dataset = preparation.prepare(config, read_tokenizer(config.paths.tokenizer) if config.paths.tokenizer else None)
+    dataset = preparation.prepare(config, read_vocabulary(config.paths.tokenizer) if config.paths.tokenizer else None)
     if identify().rank == 0:
         if not dataset.has(dataset.main_corpus(), "dev"):
             notice("no dev rows could be held out, so training will not validate; pass --dev, or more varied dialogues")

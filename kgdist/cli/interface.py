@@ -11,6 +11,7 @@ class Flag:
     required: bool = False
     many: bool = False
     switch: bool = False
+    written: bool = False  # a path that the command writes
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Command:
 
 
 def _path(name: str, help: str, required: bool = True) -> Flag:
-    return Flag(name, f"paths.{name.replace('-', '_')}", help, required)
+    return Flag(name, f"paths.{name.replace('-', '_')}", help, required, written=name == "out")
 
 
 def _files(name: str, help: str, required: bool = False) -> Flag:
@@ -40,7 +41,7 @@ _REPLIES = _path("replies", "a replies file")
 _ROWS = (
     Flag("split", "split", "dev or test"),
     Flag("corpus", "corpus", "general or grounded"),
-    Flag("control", "control", "no-facts or wrong-facts"),
+    Flag("control", "control", "no-facts, wrong-facts, changed-facts, missing-facts or gold-facts"),
 )
 _ANSWERING = (
     _MODEL,
@@ -68,7 +69,7 @@ COMMANDS = {
             _files("train", "grounded conversations"),
             _files("dev", "held-out conversations (default: split off)"),
             _files("test", "held-out conversations (default: split off)"),
-            _files("facts", "facts about entities"),
+            _files("facts", "facts, or folders of .md and .txt files"),
             _files("answers", "judges' selection sheets"),
             _path("tokenizer", "reuse the vocabulary of this run, export or prepared folder", required=False),
             _path("out", "the folder to make"),
@@ -145,13 +146,14 @@ COMMANDS = {
         "talk.respond",
         "answer a file of contexts",
         (*_ANSWERING, _path("input", "rows with a context"), _path("out", "the replies file"), _OVERWRITE),
+        True,
     ),
     "chat": Command("talk.chat", "talk to a model in the terminal", _ANSWERING),
     "pairs": Command(
         "replies.pairs",
         "write blind pairs of replies for human judges",
         (_REPLIES, _path("baseline", "the other system's replies"), _path("out", "the judges' CSV sheet"))
-        + (_path("key", "the key; keep it from the judges"), _OVERWRITE),
+        + (Flag("key", "paths.key", "the key; keep it from the judges", required=True, written=True), _OVERWRITE),
     ),
     "judgements": Command(
         "replies.judgements",

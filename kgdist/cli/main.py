@@ -9,6 +9,8 @@ import os
 import sys
 from collections.abc import Sequence
 from operator import attrgetter
+from pathlib import Path
+from typing import NoReturn
 
 from kgdist import __version__
 from kgdist.cli.interface import COMMANDS, Command
@@ -16,20 +18,29 @@ from kgdist.cli.request import Request
 from kgdist.cluster import identity, stop
 from kgdist.config import parse_setting, read_recipe
 from kgdist.errors import KgdistError, Stopped
-from kgdist.progress import notice
+from kgdist.inputs import sources
+from kgdist.outputs import require_apart
+from kgdist.progress import escaped, notice
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not done, and worth running again
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("kgdist", description="Train and run conversation models that answer from facts.")
+    parser = _Parser("kgdist", description="Train and run conversation models that answer from facts.")
     parser.add_argument("--version", action="version", version=f"kgdist {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         own = commands.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
         if name == "import":
             own.add_argument(
-                "format", metavar="FORMAT", help="dstc7, dstc9, dstc11, parlai, fbdialog, messages or lines"
+                "format",
+                metavar="FORMAT",
+                help="dstc7, dstc9, dstc10, dstc11, parlai, fbdialog, messages, sharegpt or lines",
             )
             own.add_argument("files", metavar="FILE", nargs="+")
         for flag in command.flags:
@@ -49,8 +60,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _listed(value: object) -> list:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _run(command: Command, arguments: dict) -> None:
     flags = {flag.key: arguments[flag.key] for flag in command.flags if arguments[flag.key] is not None}
+    if empty := [flag.name for flag in command.flags if "" in _listed(flags.get(flag.key, ()))]:
+        raise KgdistError(f"--{empty[0]} is empty, perhaps from a shell variable that is not set")
     operands = [arguments["format"], *arguments["files"]] if "files" in arguments else []
     request = Request(
         list(map(read_recipe, arguments["config"])), [*map(parse_setting, arguments["set"]), flags], operands
@@ -58,6 +75,10 @@ def _run(command: Command, arguments: dict) -> None:
     values = {flag: attrgetter(flag.key)(request.config) for flag in command.flags}
     if missing := [f"--{flag.name}" for flag, value in values.items() if flag.required and not value]:
         raise KgdistError(f"{arguments['command']} needs {' and '.join(missing)}")
+    paths = {flag: _listed(value) for flag, value in values.items() if flag.key.startswith("paths.") and value}
+    inputs = [*arguments["config"], *(name for flag, names in paths.items() if not flag.written for name in names)]
+    outputs = [Path(name) for flag, names in paths.items() if flag.written for name in names]
+    require_apart(outputs, (path for name in inputs for path in sources.matches(name)))
     module, function = command.handler.split(".")
     getattr(importlib.import_module(f"kgdist.cli.{module}"), function)(request)
 

@@ -1,24 +1,40 @@
 """The commands that train and run models. Each imports its work when it runs, once its signal handlers are in."""
 
+import functools
 from pathlib import Path
 
 from kgdist.cli.request import Request, columns
 from kgdist.cluster.identity import identify
-from kgdist.config import EDITION, Config, as_tree, read_recipe
+from kgdist.config import EDITION, Config, as_tree, flatten, merged, read_recipe
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from kgdist.experiment.demo import DEMO_FOLDER, DEMO_RECIPE, toy_data
 from kgdist.models.card import read_card
+from kgdist.progress import notice
 from kgdist.reranking import nbest
 from kgdist.training import run_folder
 from kgdist.training.deepspeed_config import read_deepspeed_file
 
 
+def _note_prepared_settings(request: Request, data: str) -> None:
+    """Say which settings are asked for in vain, because `prepare` has fixed them."""
+    asked = dict(flatten(functools.reduce(merged, [*request.recipes, *request.overrides], {})))
+    wanted, fixed = dict(flatten(as_tree(request.config))), dict(flatten(Dataset(data).settings))
+    ignored = [
+        f"{key}={wanted[key]} (it has {fixed[key]})" for key in asked if key in fixed and fixed[key] != wanted[key]
+    ]
+    if ignored and identify().rank == 0:
+        notice(f"{data} is already prepared, so these have no effect: {', '.join(ignored)}; give them to `prepare`")
+
+
 def _training_config(request: Request) -> Config:
     paths = request.config.paths
-    below = [] if paths.data else [read_recipe(DEMO_RECIPE), {"paths.data": toy_data(Path(DEMO_FOLDER))}]
+    below = [] if paths.data else [read_recipe(DEMO_RECIPE)]
+    if not paths.data:
+        request = Request(request.recipes, [*request.overrides, {"paths.data": toy_data(Path(DEMO_FOLDER))}], ())
     if paths.init_from:  # the sizes come with the weights
-        below.append({"model": as_tree(read_card(paths.init_from).model)})
+        started = run_folder.warm_started(Path(paths.out), paths.init_from)
+        below.append({"model": started["model"] if started else as_tree(read_card(paths.init_from).model)})
     return request.layered(below, read_deepspeed_file(paths.deepspeed_config, identify().size).settings)
 
 
@@ -29,9 +45,15 @@ def train(request: Request) -> None:
         request = Request(request.recipes, [*request.overrides, {"paths.out": "runs/toy"}], ())
     out = Path(request.config.paths.out)
     config = _training_config(request.as_of(run_folder.stored_edition(out)))
+    if not request.config.paths.data and not run_folder.is_on_data(
+        out, Dataset(config.paths.data).manifest.fingerprint
+    ):
+        raise KgdistError(f"{out} was trained on data of yours, and is never replaced by the toy run; pass --data")
     replaces = config.overwrite and config.edition != EDITION
     if replaces and not run_folder.is_same_run(out, config, Dataset(config.paths.data).manifest.fingerprint):
         config = _training_config(request)  # a new run gets today's defaults
+
+    _note_prepared_settings(request, config.paths.data)
 
     from kgdist.training import trainer
 
@@ -47,10 +69,11 @@ def perplexity(request: Request) -> None:
     from kgdist.models.export import load_export
 
     config, dataset = request.config, Dataset(request.config.paths.data)
+    _note_prepared_settings(request, config.paths.data)
     rows = dataset.rows(dataset.main_corpus(config.corpus), config.split)
-    result = measure.perplexity(
-        load_export(config.paths.model, claim_device(identify())), rows, config.control, config.seed
-    )
+    export = load_export(config.paths.model, claim_device(identify()))
+    result = measure.perplexity(export, rows, config.control, config.seed)
+    result.own_data = export.note_other_data(dataset)
     lines = [
         ("perplexity", f"{result.perplexity:.3f} ({result.interval[0]:.3f} to {result.interval[1]:.3f})"),
         ("word perplexity", f"{result.word_perplexity:.3f}, with {result.unknown_rate:.2f}% of tokens unknown"),
@@ -67,6 +90,7 @@ def generate(request: Request) -> None:
 
     if not request.config.overwrite:
         request = request.as_of(nbest.stored_edition(Path(request.config.paths.out)))
+    _note_prepared_settings(request, request.config.paths.data)
     bonus = read_card(request.config.paths.model).length_bonus
     if generation.generate(request.layered([{"decode.length_bonus": bonus}])):
         print(request.config.paths.out)
@@ -85,6 +109,7 @@ def experiment(request: Request, synthetic: bool = False) -> None:
 
     runs = Path(request.config.paths.out).glob("runs/*")
     request = request.as_of(min(map(run_folder.stored_edition, runs), default=EDITION))
+    _note_prepared_settings(request, request.config.paths.data)
     if results := run_experiment(request.config, request.overrides, synthetic):
         request.show(results, markdown(make_tables(results)))
 

@@ -1,5 +1,6 @@
 """The commands that work on N-best lists and replies. None of them imports torch."""
 
+import re
 from pathlib import Path
 
 import msgspec
@@ -9,29 +10,34 @@ from kgdist.cli.request import Request, columns, printable
 from kgdist.errors import KgdistError
 from kgdist.formats import read_versioned
 from kgdist.inputs.readers import read_replies
+from kgdist.outputs import REPLIES, Output, versioned
 from kgdist.progress import notice
 from kgdist.reranking import rerank as reranking
 
 
-def _write(request: Request, content: bytes, path: str = "") -> None:
-    files.write_result(Path(path or request.config.paths.out), content, request.config.overwrite)
+def _output(request: Request, kind: re.Pattern[bytes] | None = None) -> Output:
+    return Output(request.config.paths.out, request.config.overwrite, kind)
 
 
 def tune(request: Request) -> None:
     from kgdist.reranking import mert
 
-    config = request.config
+    config, output = request.config, _output(request, versioned("kgdist-weights"))
     weights = mert.tune(Path(config.paths.nbest), config.evaluate, config.seed)
     if not weights.reverse:
         notice(f"{config.paths.nbest} has no reverse scores, so only gamma is tuned; `kgdist rescore` adds them")
-    _write(request, files.json_document(weights))
+    if not weights.bleu:
+        notice(
+            "no weights give any BLEU on these lists, so the tuned ones mean nothing; use more rows or a better model"
+        )
+    output.write(files.json_document(weights))
     request.show(weights, f"lambda {weights.lambda_:.4f}, gamma {weights.gamma:.4f}: dev BLEU {weights.bleu:.2f}")
 
 
 def rerank(request: Request) -> None:
-    paths = request.config.paths
+    paths, output = request.config.paths, _output(request, REPLIES)
     weights = reranking.read_weights(paths.weights) if paths.weights else None
-    _write(request, files.json_lines(reranking.rerank(Path(paths.nbest), weights)))
+    output.write(files.json_lines(reranking.rerank(Path(paths.nbest), weights)))
 
 
 def evaluate(request: Request) -> None:
@@ -48,8 +54,12 @@ def evaluate(request: Request) -> None:
             interval, test = figures.intervals.get(name), figures.against_baseline.get(name)
             against = (f"{test.baseline:.2f}", f"{test.p_value:.3f}") if test else ("", "")
             rows.append((name, f"{value:.2f}", f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "", *against))
-    signature = "no references, so no BLEU" if figures.bleu is None else f"BLEU {figures.bleu_signature}"
-    request.show(figures, f"{columns(rows)}\n{figures.replies:,} replies; {signature}")
+    notes = [f"{figures.replies:,} replies"]
+    if figures.faithfulness is not None:
+        notes.append(f"faithfulness rests on {figures.numbers_said:,} numbers")
+    on_references = f"BLEU over the {figures.with_references:,} with references: {figures.bleu_signature}"
+    notes.append("no references, so no BLEU" if figures.bleu is None else on_references)
+    request.show(figures, f"{columns(rows)}\n{'; '.join(notes)}")
 
 
 def pairs(request: Request) -> None:
@@ -62,8 +72,10 @@ def pairs(request: Request) -> None:
     names = Path(paths.replies).stem, Path(paths.baseline).stem
     names = names if names[0] != names[1] else (paths.replies, paths.baseline)
     sheet, key = human.blind_pairs(system, baseline, names, config.evaluate.pairs, config.seed)
-    _write(request, files.json_document(key), paths.key)
-    _write(request, sheet)
+    sheet_file, key_file = _output(request), Output(paths.key, config.overwrite, versioned("kgdist-pairs-key"))
+    sheet_file.check(sheet)  # before its key is replaced
+    key_file.write(files.json_document(key))
+    sheet_file.write(sheet)
     print(f"{paths.out}: {len(key.pairs)} pairs. Under each question, judges write one of: {', '.join(human.ANSWERS)}")
 
 
@@ -71,9 +83,9 @@ def judgements(request: Request) -> None:
     from kgdist.evaluation import human
 
     paths = request.config.paths
-    verdict = human.judge(paths.answers, read_versioned(Path(paths.key), human.Key))
+    verdict = human.judge(paths.answers, read_versioned(Path(paths.key), human.Key), request.config.reader.encoding)
     if paths.out:
-        _write(request, human.vote_histograms(verdict))
+        _output(request).write(human.vote_histograms(verdict))
     rows = [("", printable(verdict.system), printable(verdict.baseline), "95%", "p", "pairs")]
     for question, one in verdict.questions.items():
         margin, p_value = ("-", "-") if one.margin is None else (f"±{one.margin:.3f}", f"{one.p_value:.3g}")
@@ -89,5 +101,5 @@ def judgements(request: Request) -> None:
 def submission(request: Request) -> None:
     from kgdist.inputs.importers.dstc import dstc7_submission
 
-    paths = request.config.paths
-    _write(request, dstc7_submission(Path(paths.input), read_replies(paths.replies, request.config.reader)))
+    paths, reader = request.config.paths, request.config.reader
+    _output(request).write(dstc7_submission(Path(paths.input), read_replies(paths.replies, reader), reader.encoding))

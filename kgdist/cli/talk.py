@@ -3,17 +3,19 @@
 import contextlib
 import itertools
 import sys
-from pathlib import Path
 
-from kgdist import files
 from kgdist.api import Answer, Responder
-from kgdist.cli.request import Request, printable
+from kgdist.cli.request import Layer, Request, printable
 from kgdist.inputs.readers import read_conversations
-from kgdist.progress import notice, progress_bar
+from kgdist.models.card import read_card
+from kgdist.outputs import REPLIES, Output
+from kgdist.progress import notice
+from kgdist.records import MAX_TURNS
+from kgdist.serving.batch import answer_file
 
 
-def _responder(request: Request) -> Responder:
-    paths, settings = request.config.paths, [*request.recipes, *request.overrides]
+def _responder(request: Request, *defaults: Layer) -> Responder:
+    paths, settings = request.config.paths, [*defaults, *request.recipes, *request.overrides]
     responder = Responder(paths.model, paths.facts, reverse=paths.reverse, weights=paths.weights, settings=settings)
     if paths.facts and not responder.export.card.reads_facts:
         notice(f"{paths.model} is a {responder.export.card.variant} model, which does not read facts")
@@ -22,22 +24,20 @@ def _responder(request: Request) -> Responder:
 
 def respond(request: Request) -> None:
     config = request.config
+    output = Output(config.paths.out, config.overwrite, REPLIES)
     rows = list(read_conversations([config.paths.input], config.reader))
-    replies = []
-    with progress_bar("responding", "rows", len(rows)) as bar:
-        for reply in _responder(request).replies(rows):
-            replies.append(reply)
-            bar.update()
-    files.write_result(Path(config.paths.out), files.json_lines(replies), config.overwrite)
+    replies = answer_file(_responder(request), rows, output)
     if ungrounded := sum(not reply.facts for reply in replies):
-        notice(f"no entity found in {ungrounded:,} of {len(replies):,} contexts; those were answered without facts")
+        notice(f"no fact was found for {ungrounded:,} of {len(replies):,} contexts; those were answered without facts")
+    if declined := sum(reply.declined for reply in replies):
+        notice(f"{declined:,} of {len(replies):,} were declined, since their facts seem not to hold the answer")
 
 
 def _explained(answer: Answer) -> str:
     lines = [
         f"  entities: {printable(', '.join(answer.entities))}"
-        if answer.facts
-        else "  no entity found; answering without facts"
+        if answer.entities
+        else "  no entity found; " + ("these facts are nearest" if answer.facts else "answering without facts")
     ]
     for fact, weight in itertools.zip_longest(answer.facts, answer.fact_weights):
         lines.append(f"  {'   -' if weight is None else format(weight, '.2f')}  {printable(fact)}")
@@ -46,12 +46,13 @@ def _explained(answer: Answer) -> str:
 
 
 def chat(request: Request) -> None:
-    responder = _responder(request)
+    # A conversation moves on, so all of its mentions at once would never do here.
+    links_all = read_card(request.config.paths.model).knowledge.turns != "latest"
+    responder = _responder(request, *[{"knowledge.turns": "latest"}] * links_all)
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` line editing)
     notice("Ready. /reset forgets the conversation; /quit or Ctrl-D ends it.")
     turns: list[str] = []
-    focus: list[str] = []
     while True:
         try:
             said = input("you> " if sys.stdin.isatty() else "").encode(errors="replace").decode().strip()
@@ -61,10 +62,10 @@ def chat(request: Request) -> None:
         if said == "/quit":
             return
         if said == "/reset":
-            turns, focus = [], []
+            turns = []
         elif said:
-            focus = responder.link(said) or focus  # a subject lasts until the user names another
-            turns = [*turns, said][-responder.config.history :]
-            answer = responder.reply(turns, entities=focus)
+            turns = [*turns, said][-MAX_TURNS:]
+            # The model reads the last few turns, but a subject lasts until another is named.
+            answer = responder.reply(turns[-responder.config.history :], entities=responder.link(turns) or None)
             turns.append(answer.text)
             print(f"{_explained(answer)}\nbot> {printable(answer.text)}", flush=True)

@@ -1,12 +1,14 @@
 """A prepared folder: its manifest, and checked access to what the manifest lists."""
 
 import functools
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from kgdist.config import EDITION, Corpus, KnowledgeConfig, Split, TokenizerConfig
+from kgdist.config import EDITION, Corpus, KnowledgeConfig, Split, TokenizerConfig, as_tree
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.errors import KgdistError
 from kgdist.files import verify
@@ -47,6 +49,15 @@ class Manifest(Versioned, kw_only=True):
     held_out: dict[str, int]  # rows, by "corpus/split"
     report: dict[str, InputReport]  # by input
     files: dict[str, StoredFile]
+    ordinary_words: str = ""  # for the linker, with spaces between
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What new data takes over from the model that it is to warm-start."""
+
+    tokenizer: Tokenizer
+    ordinary_words: str
 
 
 class Dataset:
@@ -55,6 +66,14 @@ class Dataset:
         if not (self.folder / MANIFEST).is_file():
             raise KgdistError(f"{folder} is not prepared data: it has no {MANIFEST}; run `kgdist prepare` first")
         self.manifest = read_versioned(self.folder / MANIFEST, Manifest)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The sections of the config that `prepare` has fixed."""
+        manifest = self.manifest
+        return {"tokenizer": as_tree(manifest.tokenizer)} | {
+            name: manifest.recipe[name] for name in ("knowledge", "holdout")
+        }
 
     def _checked(self, name: str) -> Path:
         verify(self.folder / name, self.manifest.files[name].checksum)
@@ -68,7 +87,7 @@ class Dataset:
         for name in self.manifest.files:
             if name.startswith(f"{FACTS}/"):
                 self._checked(name)
-        return FactIndex.load(self.folder / FACTS)
+        return FactIndex.load(self.folder / FACTS, self.manifest.knowledge)
 
     def blocks(self, corpus: Corpus) -> np.ndarray:
         return np.load(self._checked(f"{corpus}/blocks.npy"), allow_pickle=False)

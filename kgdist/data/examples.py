@@ -11,6 +11,8 @@ from kgdist.config import Task
 from kgdist.data.tokenizer import SEP, Tokenizer
 from kgdist.records import Conversation
 
+_LONGEST_NAME = 16  # tokens
+
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(lengths, dtype=np.int64) - lengths
@@ -85,6 +87,11 @@ class Ragged:
         return Ragged(np.frombuffer(b"".join(packed), dtype), lengths)
 
 
+def _takes_last_part(task: Task, reverse_target: str) -> bool:
+    """Whether a target is what follows the last SEP: a fact without its entity's name, or a context's last turn."""
+    return task == "autoencoder" or (task == "reverse" and reverse_target == "message")
+
+
 @dataclass(frozen=True)
 class Examples:
     """Sequences are stored bare; batches add BOS and EOS."""
@@ -120,12 +127,12 @@ class Examples:
 
     def task_targets(self, task: Task, indices: np.ndarray, reverse_target: str = "message") -> Ragged:
         targets = self._target_source(task).take(indices)
-        return targets.after_last(SEP) if task == "reverse" and reverse_target == "message" else targets
+        return targets.after_last(SEP) if _takes_last_part(task, reverse_target) else targets
 
     def task_target_lengths(self, task: Task, reverse_target: str = "message") -> np.ndarray:
         """Of all the task's examples, without copying a token."""
         targets = self._target_source(task)
-        return targets.lengths_after_last(SEP) if task == "reverse" and reverse_target == "message" else targets.lengths
+        return targets.lengths_after_last(SEP) if _takes_last_part(task, reverse_target) else targets.lengths
 
     def for_task(self, task: Task, indices: np.ndarray, reverse_target: str = "message") -> "Examples":
         """Some of the `task_size(task)` examples that a task makes of these conversations."""
@@ -163,7 +170,7 @@ class Examples:
 
 
 def encode_rows(rows: Sequence[Conversation], tokenizer: Tokenizer, truncated: Counter[str] | None = None) -> Examples:
-    """Long sources lose their oldest tokens, long facts their last.
+    """Long sources lose their oldest tokens. A fact whose entity must be told follows that name and SEP.
 
     Rows for training pass `truncated` to count the cuts, and only they have their targets cut:
     a perplexity or a score is always of the whole response.
@@ -179,10 +186,14 @@ def encode_rows(rows: Sequence[Conversation], tokenizer: Tokenizer, truncated: C
 
     sources = [separator.join(map(pack, row.context)) for row in rows]
     targets = [pack(row.response or "") for row in rows]
-    facts = [pack(fact) for row in rows if row.facts for fact in row.facts]
+    facts = fit("facts", [pack(fact) for row in rows if row.facts for fact in row.facts], limits.max_fact_tokens)
+    if any(row.fact_entities for row in rows):
+        names = (name for row in rows for name in row.fact_entities or [""] * len(row.facts or ()))
+        labels = [pack(name)[: _LONGEST_NAME * dtype.itemsize] + separator if name else b"" for name in names]
+        facts = Ragged.unpack([label + facts[number].tobytes() for number, label in enumerate(labels)], dtype)
     return Examples(
         fit("sources", sources, limits.max_source_tokens, keep_end=True),
         Ragged.unpack(targets, dtype) if truncated is None else fit("targets", targets, limits.max_target_tokens),
-        fit("facts", facts, limits.max_fact_tokens),
+        facts,
         np.array([len(row.facts or ()) for row in rows], np.int32),
     )

@@ -17,6 +17,7 @@ from kgdist.text import split_punctuation
 
 PAD, UNK, BOS, EOS, SEP = range(5)
 SPECIALS = 5
+DECLINE = BOS  # as a target, which it otherwise never is
 _WORD_START = "▁"
 _MIN_SUBWORDS = 280  # the special ids, 256 bytes and a few characters
 _LONGEST_WORD = 200  # characters; longer ones are cut for training, and not cached
@@ -84,6 +85,25 @@ class Tokenizer:
     @functools.cached_property
     def _pieces(self) -> list[str]:
         return self.processor.id_to_piece(list(range(len(self))))
+
+    @property
+    def piece_texts(self) -> list[str]:
+        """Each token's text without its space. Special ids have none, and a byte counts as one character."""
+        pairs = zip(self._pieces[SPECIALS:], self.byte_values[SPECIALS:].tolist())
+        return [""] * SPECIALS + [piece.lstrip(_WORD_START) if byte < 0 else chr(byte) for piece, byte in pairs]
+
+    @property
+    def digit_tokens(self) -> list[int]:
+        """The tokens of 0 to 9, or none if digits are not tokens of their own."""
+        return (
+            [self.encode(digit)[-1] for digit in "0123456789"]
+            if self.config.split_digits and self.config.type != "word"
+            else []
+        )
+
+    def fits_fact(self, text: str) -> bool:
+        limit = self.config.max_fact_tokens
+        return (len(text) < limit and text.isascii()) or len(self.pack(text)) <= limit * self.dtype.itemsize
 
     def frequent(self, count: int) -> np.ndarray:
         """Flags the first ids, which are the commonest tokens, and the single characters, which BPE puts last."""
@@ -161,6 +181,8 @@ def train_tokenizer(words: Counter[str], config: TokenizerConfig) -> Tokenizer:
         units = _within_alphabet(units, (config.vocab_size - SPECIALS - 256) * 3 // 4)
     if not units:
         raise KgdistError("the training conversations hold no words to build a vocabulary from")
+    if subword and config.split_digits:  # any number is then made of tokens that training has seen
+        units.update("0123456789")
     limit = max(_TRAINING_WORDS, config.vocab_size)
     ranked = sorted(units.items(), key=lambda item: (-item[1], item[0]))[:limit]
     model = io.BytesIO()
@@ -172,6 +194,7 @@ def train_tokenizer(words: Counter[str], config: TokenizerConfig) -> Tokenizer:
         vocab_size=config.vocab_size,
         hard_vocab_limit=False,
         byte_fallback=subword,
+        split_digits=subword and config.split_digits,
         character_coverage=1.0,
         normalization_rule_name="identity",
         pad_id=PAD,

@@ -18,6 +18,7 @@ class Finished(msgspec.Struct, frozen=True, gc=False):
     text: str
     log_prob: float  # of `tokens` and EOS, with no length penalty
     tokens: list[int]
+    declining: float  # the probability with which the model would rather not answer at all
 
 
 def _without_repeats(scores: Tensor, hashes: Tensor) -> Tensor:
@@ -56,14 +57,15 @@ class FinishedLists:
     def read(self, tokenizer: Tokenizer) -> Iterator[list[Finished]]:
         """Fetch the lists now. Their text is made, in one call, when the first of them is asked for."""
         ids = self._hypotheses.vocabulary.ids[self._tokens[..., : self._hypotheses.steps]]
-        return _with_text(ids.cpu(), self._scores.cpu(), tokenizer)
+        return _with_text(ids.cpu(), self._scores.cpu(), self._hypotheses.declining.cpu(), tokenizer)
 
 
-def _with_text(ids: Tensor, scores: Tensor, tokenizer: Tokenizer) -> Iterator[list[Finished]]:
+def _with_text(ids: Tensor, scores: Tensor, declining: Tensor, tokenizer: Tokenizer) -> Iterator[list[Finished]]:
     found = scores.isfinite()
     ids = ids[found]
     tokens = [row[:length] for row, length in zip(ids.tolist(), (ids != PAD).sum(1).tolist())]
-    replies = map(Finished, tokenizer.decode_all(tokens), scores[found].tolist(), tokens)
+    chances = declining[:, None].expand_as(found)[found].tolist()
+    replies = map(Finished, tokenizer.decode_all(tokens), scores[found].tolist(), tokens, chances)
     for count in found.sum(1).tolist():
         if not count:
             raise KgdistError("no reply meets the settings; lower decode.min_length or raise decode.block_ngrams")

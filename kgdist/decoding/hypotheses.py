@@ -7,8 +7,8 @@ from torch import Tensor
 
 from kgdist.config import DecodeConfig
 from kgdist.data.examples import Examples
-from kgdist.data.tokenizer import BOS
-from kgdist.decoding.rules import RuleState, block_repeats
+from kgdist.data.tokenizer import BOS, DECLINE, EOS
+from kgdist.decoding.rules import END, RuleState, block_repeats
 from kgdist.decoding.vocabulary import OutputVocabulary
 from kgdist.kernels.forms import using
 from kgdist.kernels.logits import Scorer, Scores
@@ -18,12 +18,15 @@ from kgdist.models.protocol import Model
 class Hypotheses:
     """K hypotheses for each of B sources. Tokens are places in the output vocabulary."""
 
-    def __init__(self, model: Model, vocabulary: OutputVocabulary, config: DecodeConfig, examples: Examples) -> None:
+    def __init__(
+        self, model: Model, vocabulary: OutputVocabulary, config: DecodeConfig, by_length: Tensor, examples: Examples
+    ) -> None:
+        """`by_length` holds the config's `length_rules`."""
         self.vocabulary, self._config, device = vocabulary, config, model.device
         with using(None):  # the encoder runs once, in fp32
             self._decoder = model.start_decoding(examples)
         self._scorer, self._absent = Scorer(vocabulary.layer), vocabulary.absent
-        self._rules = RuleState.start(len(examples), device)
+        self._rules, self._by_length = RuleState.start(len(examples), device), by_length
         self._last = torch.full((len(examples), 1), BOS, device=device)
         self.steps = 0
         self.sources = torch.arange(len(examples), device=device)  # [B]
@@ -44,11 +47,13 @@ class Hypotheses:
             if may_repeat:
                 block_repeats(logits, self.tokens[..., : self.steps], config.block_ngrams)
 
-        allowed, may_end = self._rules.allowed(config.max_tokens - self.steps, config)
+        allowed = self._rules.allowed(self._by_length[min(config.max_tokens - self.steps, len(self._by_length) - 1)])
         scores = self._scorer(
             prediction.hidden, allowed, self._absent, revise if prediction.revise or may_repeat else None
         )
-        return scores, (scores.end + scores.offsets).masked_fill(~may_end, -math.inf)
+        if not self.steps:
+            self.declining = (scores.specials[..., DECLINE] + scores.offsets)[:, 0].exp()  # [all sources]
+        return scores, (scores.specials[..., EOS] + scores.offsets).masked_fill(allowed < END, -math.inf)
 
     def extend(self, parents: Tensor, tokens: Tensor, kept: Tensor | None = None) -> None:
         """Go on with the sources `kept` [B'], or all: hypothesis `parents[b, k]` of each says `tokens[b, k]`."""
@@ -58,9 +63,10 @@ class Hypotheses:
             self.sources = self.sources[kept]
             self._absent = None if self._absent is None else self._absent[:, kept]
         self._decoder.reorder(kept, parents)
-        self._rules = self._rules.after(kept, parents, self.vocabulary.rules[:, tokens])
-        factor, term = self.vocabulary.spellings[:, tokens]
-        self.text_hashes = self.text_hashes[kept[:, None], parents] * factor + term
-        self.tokens = self.tokens[kept[:, None], parents]
+        chosen = kept[:, None], parents
+        self._rules = self._rules.after(chosen, self.vocabulary.rules[:, tokens])
+        factor, term = self.vocabulary.spellings[:, tokens].unbind()
+        self.text_hashes = self.text_hashes[chosen] * factor + term
+        self.tokens = self.tokens[chosen]
         self.tokens[..., self.steps] = self._last = tokens
         self.steps += 1

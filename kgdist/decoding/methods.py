@@ -23,31 +23,37 @@ STEPS_BETWEEN_LOOKS = 4
 def beam_search(
     hypotheses: Hypotheses, lists: FinishedLists, width: int, config: DecodeConfig, fixed: bool
 ) -> Iterator[None]:
-    so_far = torch.zeros_like(lists.floors)  # [B, K]
+    floors = lists.floors
+    so_far = torch.zeros_like(floors)  # [B, K]
     for step in range(config.max_tokens + 1):
         scores, ending = hypotheses.next_scores()
         ended = so_far + ending
         so_far, parents, tokens = scores.best(so_far, width)
         if so_far.shape[1] == width:  # a hypothesis ends if its EOS would have had a place in the beam
             ended = ended.masked_fill(ended < so_far[:, -1:], -math.inf)
-        if step >= config.min_length and (fixed or (ended > lists.floors).any()):
+        if step >= config.min_length and (fixed or (ended > floors).any()):
             lists.add(ended)
+            floors = lists.floors
         if step == config.max_tokens:
             return
         if fixed:
             hypotheses.extend(parents, tokens)
             if hypotheses.steps % STEPS_BETWEEN_LOOKS == 0:
                 yield
-                if not (so_far > lists.floors).any():
+                if not (so_far > floors).any():
                     return
             continue
         # Scores only fall, so whatever is already below its list's floor can be dropped without loss.
-        alive = (so_far > lists.floors).sum(1)
+        alive = (so_far > floors).sum(1)
         kept, most = alive.nonzero()[:, 0], int(alive.max())
         if not most:
             return
-        so_far = so_far[kept, :most]
-        hypotheses.extend(parents[kept, :most], tokens[kept, :most], kept)
+        so_far, parents, tokens = so_far[:, :most], parents[:, :most], tokens[:, :most]
+        if len(kept) == len(alive):
+            hypotheses.extend(parents, tokens)
+        else:
+            so_far, floors = so_far[kept], floors[kept]
+            hypotheses.extend(parents[kept], tokens[kept], kept)
 
 
 def random_draws(examples: Examples, config: DecodeConfig, seed: int) -> np.ndarray:

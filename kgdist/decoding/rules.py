@@ -1,5 +1,6 @@
 """What a reply may say next. Each token has a kind, which is one bit, and each hypothesis the bits that it may use."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ WORD_START, BARE_SPACE, CONTINUATION = 1, 2, 4  # a bare space opens a word, and
 # A character that has no token is said byte by byte: a first byte, by the character's length, then trailing ones.
 FIRST_BYTE = {2: 8, 3: 16, 4: 32}
 TRAIL_80, TRAIL_90, TRAIL_A0 = 64, 128, 256
+END = 512  # EOS has no kind, since a search treats it apart; this bit says whether it is allowed
 _ANY_TRAIL = TRAIL_80 | TRAIL_90 | TRAIL_A0
 # UTF-8 allows fewer bytes after these. After C2, the others would be control codes.
 _NARROW = {0xC2: TRAIL_A0, 0xE0: TRAIL_A0, 0xED: TRAIL_80 | TRAIL_90, 0xF0: TRAIL_90 | TRAIL_A0, 0xF4: TRAIL_80}
@@ -37,6 +39,26 @@ def token_rules(tokenizer: Tokenizer) -> np.ndarray:
     return np.stack([kind, owes, trails]).astype(np.int16)
 
 
+def length_rules(config: DecodeConfig) -> np.ndarray:
+    """[steps left, words so far, whether the last is a bare space]: the kinds that may follow a whole character.
+
+    They leave every hypothesis a way to a proper end. More steps left than the table has are as good as its last.
+    """
+    assert config.max_length
+    least = max(config.min_length, 1)
+    steps_left, words, is_bare = np.ogrid[: least + max(FIRST_BYTE) + 1, : config.max_length + 1, :2]
+    words_wanted = (least - words).clip(min=0)
+    may_start = (is_bare == 0) & (words < config.max_length) & (steps_left > 0)
+    conditions = {
+        END: (is_bare == 0) & (words_wanted == 0),
+        WORD_START: may_start,
+        BARE_SPACE: may_start & (words_wanted.clip(min=1) < steps_left),
+    }
+    for size, kind in ({1: CONTINUATION} | FIRST_BYTE).items():
+        conditions[kind] = (words > 0) & (steps_left - words_wanted >= size)
+    return functools.reduce(np.bitwise_or, (np.int16(kind) * holds for kind, holds in conditions.items()))
+
+
 @dataclass(frozen=True)
 class RuleState:
     """What the rules remember of each hypothesis, [B, K]."""
@@ -50,28 +72,16 @@ class RuleState:
     def start(sources: int, device: torch.device) -> "RuleState":
         return RuleState(*torch.zeros(4, sources, 1, dtype=torch.int16, device=device))
 
-    def after(self, sources: Tensor, parents: Tensor, rules: Tensor) -> "RuleState":
-        """Once the `parents` [B', K'] of some sources have said tokens with these `token_rules` [3, B', K']."""
-        kind, owes, trails = rules
-        words, owed = self.words[sources[:, None], parents], self.owed[sources[:, None], parents]
-        return RuleState(words + (kind & (WORD_START | BARE_SPACE) != 0), owed + owes, kind, trails)
+    def after(self, parents: tuple[Tensor, Tensor], rules: Tensor) -> "RuleState":
+        """Once some hypotheses, given as an index into [B, K], have said tokens with these `token_rules`."""
+        kind, owes, trails = rules.unbind()
+        starts_word = kind <= BARE_SPACE  # dead hypotheses may say anything, so the count is capped where it is used
+        return RuleState(self.words[parents] + starts_word, self.owed[parents] + owes, kind, trails)
 
-    def allowed(self, steps_left: int, config: DecodeConfig) -> tuple[Tensor, Tensor]:
-        """The kinds that each hypothesis may say, and whether it may end. It can always still reach a proper end."""
-        words_wanted = (max(config.min_length, 1) - self.words).clamp(min=0)
-        spare_steps = steps_left - words_wanted
-        word_is_whole = (self.last_kind != BARE_SPACE) & (self.owed == 0)
-        may_start = word_is_whole & (self.words < config.max_length) & (steps_left > 0)
-        conditions = {
-            WORD_START: may_start,
-            BARE_SPACE: may_start & (words_wanted.clamp(min=1) < steps_left),
-            **{
-                kind: (self.words > 0) & (spare_steps >= size)
-                for size, kind in ({1: CONTINUATION} | FIRST_BYTE).items()
-            },
-        }
-        bits = torch.stack([kind * holds for kind, holds in conditions.items()]).sum(0, dtype=torch.int16)
-        return torch.where(self.owed > 0, self.trails, bits), word_is_whole & (words_wanted == 0)
+    def allowed(self, by_length: Tensor) -> Tensor:
+        """The kinds that each hypothesis may say, from the `length_rules` for the steps that are left."""
+        place = self.words.clamp(max=len(by_length) - 1).long() * 2 + (self.last_kind == BARE_SPACE)
+        return torch.where(self.owed > 0, self.trails, by_length.take(place))
 
 
 def block_repeats(logits: Tensor, said: Tensor, n: int) -> None:

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 import torch
 from msgspec.structs import replace
 
-from kgdist.config import DecodeConfig
+from kgdist.config import USUAL_MAX_LENGTH, DecodeConfig
 from kgdist.data.examples import encode_rows
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.decoding import methods
 from kgdist.decoding.finished import Finished, FinishedLists
 from kgdist.decoding.hypotheses import Hypotheses
+from kgdist.decoding.rules import length_rules
 from kgdist.decoding.vocabulary import OutputVocabularies
 from kgdist.errors import KgdistError, first_line
 from kgdist.kernels.forms import DTYPES, Form, can_try_triton, using, without_tf32
@@ -23,7 +24,7 @@ from kgdist.progress import notice
 from kgdist.records import Conversation
 
 _HYPOTHESES_AT_ONCE = {"cpu": 800, "cuda": 12_800}
-_TOKENS_PER_WORD = 4  # the default allowance of subword steps
+TOKENS_PER_WORD = 4  # the default allowance of subword steps
 _LISTS_BETWEEN_LOOKS = 12
 
 
@@ -44,10 +45,11 @@ class Searcher:
         self, model: Model, tokenizer: Tokenizer, config: DecodeConfig, seed: int = 0, fixed: bool | None = None
     ) -> None:
         """`fixed` shapes are the default on a GPU."""
-        device, per_word = model.device, 1 if tokenizer.config.type == "word" else _TOKENS_PER_WORD
+        device, per_word = model.device, 1 if tokenizer.config.type == "word" else TOKENS_PER_WORD
         precision = config.precision if config.precision != "auto" else "fp16" if device.type == "cuda" else "fp32"
-        self.config = replace(config, precision=precision)
-        self._config = replace(self.config, max_tokens=config.max_tokens or config.max_length * per_word)
+        words = config.max_length or max(USUAL_MAX_LENGTH, config.min_length)
+        self.config = replace(config, precision=precision, max_length=words)
+        self._config = replace(self.config, max_tokens=config.max_tokens or words * per_word)
         if self._config.max_tokens < config.min_length:
             raise KgdistError(f"decode.max_tokens ({config.max_tokens}) is below decode.min_length")
         self._model, self._tokenizer, self._seed = model, tokenizer, seed
@@ -57,6 +59,7 @@ class Searcher:
             self._form = _checked_form(device, DTYPES[precision]) if can_try_triton(device) else "plain"
         with using(self._form):
             self._vocabularies = OutputVocabularies(model, tokenizer, config.shortlist, DTYPES[precision])
+        self._by_length = torch.as_tensor(length_rules(self._config), device=device)
         self.width = {"beam": config.beam_size, "greedy": 1}.get(config.method, config.samples)
         self._batch_size = config.batch_size or max(1, min(64, _HYPOTHESES_AT_ONCE[device.type] // self.width))
 
@@ -91,8 +94,8 @@ class Searcher:
 
     def _begin(self, rows: Sequence[Conversation], n_best: int) -> tuple[FinishedLists, Iterator[None]]:
         config = self._config
-        examples = encode_rows([Conversation(row.context, facts=row.facts) for row in rows], self._tokenizer)
-        hypotheses = Hypotheses(self._model, self._vocabularies.of(examples), config, examples)
+        examples = encode_rows([replace(row, response=None) for row in rows], self._tokenizer)
+        hypotheses = Hypotheses(self._model, self._vocabularies.of(examples), config, self._by_length, examples)
         lists = FinishedLists(hypotheses, n_best)
         if config.method in ("beam", "greedy"):
             return lists, methods.beam_search(hypotheses, lists, self.width, config, self._fixed)

@@ -20,8 +20,10 @@ def ngrams(tokens: Sequence[str], n: int) -> Iterable[Gram]:
 
 
 def _most_allowed(references: Sequence[Sequence[str]]) -> Counter[Gram]:
-    counts = (Counter(chain.from_iterable(ngrams(tokens, n + 1) for n in range(ORDER))) for tokens in references)
-    return functools.reduce(Counter.__or__, counts)
+    first, *others = (Counter(chain.from_iterable(ngrams(own, n + 1) for n in range(ORDER))) for own in references)
+    for gram, count in chain.from_iterable(counts.items() for counts in others):  # `|` would go through all so far
+        first[gram] = max(first[gram], count)
+    return first
 
 
 def _totals(tokens: Sequence[str]) -> list[int]:

@@ -78,12 +78,14 @@ def _squashed(label: str) -> str:
     return re.sub(r"[\s#]", "", label.casefold())
 
 
-def _read_scores(sheets: Sequence[str | Path], key: Key) -> tuple[dict[str, dict[tuple[str, str], float]], int]:
+def _read_scores(
+    sheets: Sequence[str | Path], key: Key, encoding: str
+) -> tuple[dict[str, dict[tuple[str, str], float]], int]:
     """By judge, the system's score for each (question, pair); and the number of blank answers."""
     values = {_squashed(label): value for label, value in ANSWERS.items()}
     scores: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)
     blank = 0
-    for path, where, cells in read_sheet(sheets, ("id", *QUESTIONS), ("judge",)):
+    for path, where, cells in read_sheet(sheets, encoding, ("id", *QUESTIONS), ("judge",)):
         name, judge = cells["id"].casefold(), cells.get("judge", "").casefold() or str(path)
         if name not in key.pairs:
             raise KgdistError(f"{where}: unknown id {cells['id']!r}; the key has no such pair")
@@ -119,9 +121,9 @@ def _preference(by_pair: list[list[float]]) -> Preference:
     )
 
 
-def judge(sheets: Sequence[str | Path], key: Key) -> Verdict:
+def judge(sheets: Sequence[str | Path], key: Key, encoding: str = "utf-8") -> Verdict:
     """Judges whose variance lies more than two standard deviations from the mean variance are dropped."""
-    scores, blank = _read_scores(sheets, key)
+    scores, blank = _read_scores(sheets, key, encoding)
     if not scores:
         raise KgdistError(f"the sheets hold no answer in the columns {' and '.join(QUESTIONS)}")
     variances = np.array([np.var(list(own.values())) for own in scores.values()])

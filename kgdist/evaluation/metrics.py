@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ from kgdist.config import EvaluateConfig
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bleu import ORDER, Bleu, bleu_of, ngrams, nist_of
 from kgdist.evaluation.bootstrap import interval, p_value, resampled_sums
+from kgdist.progress import notice
 from kgdist.records import Reply
 from kgdist.text import count_words, fold, numbers, space_out
 
@@ -32,15 +34,19 @@ class Figures(msgspec.Struct, kw_only=True):
     """Shares are from 0 to 100. A figure is None if the replies lack what it needs."""
 
     replies: int
+    with_references: int | None = None  # the replies that BLEU and NIST rest on
     bleu: float | None = None
     nist: float | None = None
     distinct_1: float
     distinct_2: float
     entropy: float
     length: float
-    knowledge_f1: float = 0.0
+    knowledge_f1: float | None = None
     faithfulness: float | None = None
+    numbers_said: int | None = None  # the numbers that faithfulness rests on
     number_recall: float | None = None
+    number_precision: float | None = None
+    declined: float | None = None
     bleu_signature: str
     intervals: dict[str, tuple[float, float]]
     against_baseline: dict[str, Comparison]
@@ -58,12 +64,13 @@ def knowledge_f1(reply: str, facts: Sequence[str]) -> float:
 
 def _found(wanted: Sequence[str], texts: Sequence[str]) -> tuple[int, int]:
     """How many of the numbers in `wanted` occur in `texts`, and how many there are."""
-    asked, there = numbers(fold(" ".join(wanted))), set(numbers(fold(" ".join(texts))))
+    asked, there = numbers(" ".join(wanted)), set(numbers(" ".join(texts)))
     return sum(number in there for number in asked), len(asked)
 
 
 def _ratio(sums: np.ndarray) -> np.ndarray:
-    return sums[..., 0] / np.maximum(sums[..., 1], 1)
+    """A resample with nothing to count has no value."""
+    return sums[..., 0] / np.where(sums[..., 1] > 0, sums[..., 1], np.nan)
 
 
 def _percent(sums: np.ndarray) -> np.ndarray:
@@ -77,6 +84,8 @@ def _additive(replies: Sequence[Reply], bleu: Bleu) -> Additive:
         "knowledge_f1": [(knowledge_f1(row.reply, row.facts), 1) if row.facts else (0, 0) for row in replies],
         "faithfulness": [_found([row.reply], [*row.facts, *row.context]) for row in replies],
         "number_recall": [_found(row.references, [row.reply]) for row in replies],
+        "number_precision": [_found([row.reply], row.references) if row.references else (0, 0) for row in replies],
+        "declined": [(row.declined, 1) for row in replies],
     }
     figures: Additive = {
         name: (np.array(counts), _ratio if name == "length" else _percent)
@@ -114,19 +123,23 @@ def evaluate(
     if baseline is not None:
         paired(replies, baseline)
     theirs = _additive(baseline, bleu) if baseline else {}
-    values, intervals, comparisons = {}, {}, {}
+    if baseline and any(bool(one.facts) != bool(other.facts) for one, other in zip(replies, baseline)):
+        notice("only one of the two files has facts in some rows, so knowledge_f1 and faithfulness are not compared")
+        theirs = {name: figure for name, figure in theirs.items() if name not in ("knowledge_f1", "faithfulness")}
+    values: dict[str, Any] = {}
+    intervals, comparisons = {}, {}
     for name, (counts, figure) in _additive(replies, bleu).items():
         values[name] = float(figure(counts.sum(0)))
-        if not config.resamples:
-            continue
         resampled = figure(resampled_sums(counts, config.resamples, seed))
-        intervals[name] = interval(resampled)
+        if not np.isfinite(resampled).any():
+            continue
+        intervals[name] = interval(resampled[np.isfinite(resampled)])
         if name in theirs:
             other = float(figure(theirs[name][0].sum(0)))
             gaps = resampled - figure(resampled_sums(theirs[name][0], config.resamples, seed))
-            comparisons[name] = Comparison(
-                other, values[name] - other, interval(gaps), p_value(values[name] - other, gaps)
-            )
+            if len(gaps := gaps[np.isfinite(gaps)]):
+                difference = values[name] - other
+                comparisons[name] = Comparison(other, difference, interval(gaps), p_value(difference, gaps))
 
     tokenised = [bleu.tokens(space_out(row.reply)) for row in replies]
     unigrams, bigrams, longest = (
@@ -135,6 +148,8 @@ def evaluate(
     total = longest.total()
     return Figures(
         replies=len(replies),
+        with_references=sum(bool(row.references) for row in replies),
+        numbers_said=sum(len(numbers(row.reply)) for row in replies),
         distinct_1=100 * len(unigrams) / max(unigrams.total(), 1),
         distinct_2=100 * len(bigrams) / max(bigrams.total(), 1),
         entropy=math.fsum(count / total * math.log(total / count) for count in longest.values()),

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 from kgdist.data.examples import encode_rows
 from kgdist.data.tokenizer import UNK
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bootstrap import interval, resampled_sums
+from kgdist.evaluation.controls import apply_control
 from kgdist.models.export import Export
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
@@ -29,39 +29,17 @@ class Perplexity(msgspec.Struct):
     tokens: int
     words: int
     control: str
+    own_data: bool = True  # whether the rows were held out from the model's own training data
 
 
 def exp_or_inf(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-def with_wrong_facts(rows: Sequence[Conversation], seed: int) -> list[Conversation]:
-    """Give each row that has facts those of a random row about other entities."""
-    donors = [row for row in rows if row.facts]
-    order = np.random.default_rng(seed).permutation(len(donors)).tolist()
-    swapped = []
-    for number, row in enumerate(rows):
-        if row.facts:
-            own = set(row.entities or ())
-            others = (donors[order[(number + step) % len(order)]] for step in range(len(order)))
-            fitting = (d for d in others if own.isdisjoint(d.entities or ()) and set(d.facts or ()) != set(row.facts))
-            if (donor := next(fitting, None)) is None:
-                raise KgdistError(f"wrong facts need rows about another entity, and row {row.id} has no such partner")
-            row = replace(row, facts=donor.facts)
-        swapped.append(row)
-    return swapped
-
-
-def apply_control(rows: Sequence[Conversation], control: str, seed: int) -> list[Conversation]:
-    if control == "wrong-facts":
-        return with_wrong_facts(rows, seed)
-    return [replace(row, facts=[]) for row in rows] if control == "no-facts" else list(rows)
-
-
 def perplexity(export: Export, rows: Sequence[Conversation], control: str = "none", seed: int = 0) -> Perplexity:
-    rows = apply_control([row for row in rows if row.response and row.response.strip()], control, seed)
-    if not rows:
+    if not (rows := [row for row in rows if row.response and row.response.strip()]):
         raise KgdistError("no row of this split has a response to score")
+    rows = export.fitted(apply_control(rows, control, seed, export.card.knowledge.language))
     reverse, whole = export.card.reverse, export.card.model.reverse_target == "history"
     examples = encode_rows(rows, export.tokenizer)
     if reverse:

@@ -1,14 +1,18 @@
 """The paper's experiment: train, decode, tune, rerank, tabulate. Each stage skips what it has done."""
 
+import msgspec
+
 from kgdist import files
 from kgdist.cluster import stop
 from kgdist.config import Config, updated
 from kgdist.experiment.plan import Layers, Plan, make_plan
 from kgdist.experiment.report import html_report
-from kgdist.experiment.results import Results, collect
+from kgdist.experiment.results import Results, collect, replies_output, weights_output
 from kgdist.experiment.tables import latex, make_tables, markdown
+from kgdist.outputs import Output, versioned
 from kgdist.progress import notice
 from kgdist.reranking.generation import generate
+from kgdist.reranking.writing import nbest_output
 from kgdist.training.trainer import train
 
 
@@ -25,14 +29,25 @@ def _generate(plan: Plan) -> bool:
     return whole or all(plan.nbest(*decode).exists() for decode in plan.decodes())
 
 
+def _pages(plan: Plan) -> list[Output]:
+    """The places of the tables and the report, once it is clear that none holds a file of the user's."""
+    summary = Output(plan.out / "tables.json", True, versioned("kgdist-results"))
+    from_first_release = summary.is_taken and msgspec.json.decode(summary.path.read_bytes())["version"] == 1
+    pages = [Output(plan.out / name, True) for name in ("tables.md", "tables.tex", "report.html")]
+    for page in pages:
+        if from_first_release and page.is_taken:  # it kept no list of what it wrote
+            page.note(page.path)
+        page.require_own()
+    return [summary, *pages]
+
+
 def _report(plan: Plan, synthetic: bool) -> Results:
     with files.locked(plan.out, wait=True):
         results, replies = collect(plan, synthetic)
         tables = make_tables(results)
-        files.write_json(plan.out / "tables.json", results)
-        files.write_bytes(plan.out / "tables.md", markdown(tables).encode())
-        files.write_bytes(plan.out / "tables.tex", latex(tables).encode())
-        files.write_bytes(plan.out / "report.html", html_report(plan, tables, replies).encode())
+        texts = markdown(tables), latex(tables), html_report(plan, tables, replies)
+        for page, content in zip(_pages(plan), (files.json_document(results), *map(str.encode, texts))):
+            page.write(content)
     notice(f"the tables and report.html are in {plan.out}")
     return results
 
@@ -40,6 +55,11 @@ def _report(plan: Plan, synthetic: bool) -> Results:
 def run_experiment(config: Config, overrides: Layers = (), synthetic: bool = False) -> Results | None:
     """Run `config.stage`, or all stages. Returns the results if this process wrote the report."""
     plan = make_plan(config, overrides)
+    _pages(plan)
+    for system, split, control in plan.decodes():
+        nbest_output(plan.nbest(system, split, control), config.overwrite)
+        weights_output(plan, system)
+        replies_output(plan, system.name if control == "none" else control)
     if config.stage in ("all", "train"):
         for system in (*plan.systems, plan.reverse):
             train(system.config)

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from kgdist.cluster.identity import identify
-from kgdist.config import Config, read_recipe, updated
+from kgdist.config import Config, merged, read_recipe, updated
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
+from kgdist.evaluation.controls import apply_control
 from kgdist.models.card import WEIGHTS
+from kgdist.models.families import PAPERS, family_name
 from kgdist.models.storage import recorded_checksum
 from kgdist.progress import notice
+from kgdist.records import Conversation
 from kgdist.training.deepspeed_config import read_deepspeed_file
-from kgdist.training.schedule import missing_streams
+from kgdist.training.schedule import choose_variant, missing_streams, passes_per_step, planned_steps
 
 Layers = Sequence[Mapping[str, Any]]
 
@@ -33,7 +36,9 @@ class System:
 
     @property
     def title(self) -> str:
-        return self.name.upper()
+        """A variant's name alone means the paper's model."""
+        family = family_name(self.config.model)
+        return self.name.upper() + ("" if family == PAPERS or self.name not in self.config.variants else f" ({family})")
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Plan:
     dataset: Dataset
     systems: list[System]
     reverse: System
+    controls: list[str]  # those that the test rows allow
 
     @property
     def out(self) -> Path:
@@ -58,14 +64,45 @@ class Plan:
     def decodes(self) -> list[tuple[System, str, str]]:
         """Every (system, split, control) that needs N-best lists."""
         wanted = [(system, split, "none") for system in self.systems for split in ("dev", "test")]
-        return wanted + ([(self.main, "test", "wrong-facts")] if self.main else [])
+        copying = next((system for system in self.systems if system.name == "copy"), None)
+        for control in self.controls:  # wrong facts test the paper's claim, and the others the better reader of facts
+            if system := self.main if control == "wrong-facts" else copying or self.main:
+                wanted.append((system, "test", control))
+        return wanted
+
+
+def _as_long_as_the_main_system(config: Config, dataset: Dataset) -> Config:
+    """The systems read streams of very different sizes, and are compared at equal numbers of steps."""
+    if not config.train.epochs or missing_streams(config.variants[config.variant], dataset):
+        return config
+    (_, main), (_, own) = choose_variant(updated(config, {"variant": ""}), dataset), choose_variant(config, dataset)
+    steps = planned_steps(config.train, main, dataset)
+    epochs = steps * passes_per_step(own, dataset, config.train.batch_size)[own.stop_on]
+    return updated(config, {"train.epochs": epochs, "train.steps": config.train.steps})
+
+
+def _controls(test: list[Conversation], config: Config) -> list[str]:
+    possible = []
+    for control in ("wrong-facts", "changed-facts", "missing-facts", "gold-facts"):
+        try:
+            if apply_control(test, control, config.seed, config.knowledge.language) != test and any(
+                row.facts for row in test
+            ):
+                possible.append(control)
+        except KgdistError as error:
+            if control != "gold-facts":
+                notice(f"leaving out a control: {error}")
+    return possible
 
 
 def make_plan(config: Config, overrides: Layers = ()) -> Plan:
     """`overrides` win over the systems' own recipes, as `--set` wins over a file."""
     dataset, out = Dataset(config.paths.data), Path(config.paths.out)
-    for split in ("dev", "test"):
-        dataset.rows(dataset.main_corpus(config.corpus), split)
+    dev, test = (dataset.rows(dataset.main_corpus(config.corpus), split) for split in ("dev", "test"))
+    if not any(row.all_references for row in dev):
+        raise KgdistError(f"no dev row of {dataset.folder} has a response, so the reranker could not be tuned")
+    if family_name(config.model) != PAPERS and config.edition > 1:
+        notice("the paper's systems keep the paper's model; only COPY is a copying one")
     from_deepspeed = read_deepspeed_file(config.paths.deepspeed_config, identify().size).settings
 
     def system(name: str) -> System:
@@ -80,9 +117,11 @@ def make_plan(config: Config, overrides: Layers = ()) -> Plan:
                 f"experiment.systems: {name} is not a variant, and no recipe in experiment.recipes gives it one"
             )
         own = {"variant": variant, "paths.out": str(out / "runs" / name), "overwrite": False}
-        if name in ("copy", "reverse"):
+        has_own_family = "copy" in merged({}, recipe).get("model", {}) or config.edition == 1
+        if name in ("copy", "reverse") or not has_own_family:
             own["model.copy"] = name == "copy"
-        return System(name, updated(config, recipe, from_deepspeed, *overrides, own))
+        result = updated(config, recipe, from_deepspeed, *overrides, own)
+        return System(name, result if recipe or name == "copy" else _as_long_as_the_main_system(result, dataset))
 
     systems = []
     for name in dict.fromkeys(config.experiment.systems):
@@ -97,4 +136,4 @@ def make_plan(config: Config, overrides: Layers = ()) -> Plan:
             systems.append(chosen)
     if not systems:
         raise KgdistError(f"none of experiment.systems can be trained on {dataset.folder}")
-    return Plan(config, dataset, systems, system("reverse"))
+    return Plan(config, dataset, systems, system("reverse"), _controls(test, config))

@@ -1,6 +1,7 @@
 """From an experiment's runs and N-best lists to its figures."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +18,8 @@ from kgdist.evaluation.metrics import Figures, evaluate
 from kgdist.evaluation.perplexity import Perplexity, perplexity
 from kgdist.experiment.plan import Plan, System
 from kgdist.formats import Versioned
+from kgdist.models.card import read_card
+from kgdist.outputs import REPLIES, Output, versioned
 from kgdist.progress import notice
 from kgdist.records import Conversation, Reply
 from kgdist.reranking.generation import load_on_this_rank
@@ -39,11 +42,19 @@ class Result(msgspec.Struct):
 
 class Results(Versioned, kw_only=True):
     format: str = "kgdist-results"
-    version: int = 1
+    version: int = 2
     data: str
     synthetic: bool
     baseline: str  # what the paired tests compare with
     systems: list[Result]
+
+
+def weights_output(plan: Plan, system: System) -> Output:
+    return Output(plan.out / "weights" / f"{system.name}.json", True, versioned("kgdist-weights"))
+
+
+def replies_output(plan: Plan, name: str) -> Output:
+    return Output(plan.out / "replies" / f"{name}.jsonl", True, REPLIES)
 
 
 def _cached(plan: Plan, inputs: Sequence[object], kind: type[T], work: Callable[[], T]) -> T:
@@ -63,7 +74,12 @@ def _perplexities(plan: Plan, system: System, control: str) -> dict[str, Perplex
         scored = {corpus: own for corpus, own in rows.items() if any(row.response for row in own)}
         return {corpus: perplexity(export, own, control, plan.config.seed) for corpus, own in scored.items()}
 
-    return _cached(plan, [system.fingerprint, plan.dataset.manifest.fingerprint, control], dict[str, Perplexity], work)
+    return _cached(
+        plan,
+        [system.fingerprint, plan.dataset.manifest.fingerprint, control, plan.config.seed],
+        dict[str, Perplexity],
+        work,
+    )
 
 
 def _weights(plan: Plan, system: System) -> Weights:
@@ -71,7 +87,7 @@ def _weights(plan: Plan, system: System) -> Weights:
     weights = _cached(
         plan, [dev, config.evaluate, config.seed], Weights, lambda: tune(dev, config.evaluate, config.seed)
     )
-    files.write_json(plan.out / "weights" / f"{system.name}.json", weights)
+    weights_output(plan, system).write(files.json_document(weights))
     return weights
 
 
@@ -83,34 +99,64 @@ def best_constant(dev: Sequence[Conversation], tokenizer: str) -> str:
     return candidates[int(np.argmax(bleu_of(np.sum([bleu.counts(candidates, own) for own in references], 0))))]
 
 
-def collect(plan: Plan, synthetic: bool = False) -> tuple[Results, dict[str, list[Reply]]]:
-    """Tune on dev, rerank test and score it. Returns the figures, and each system's replies by title."""
-    config = plan.config
-    entries: list[tuple[str, str, list[Reply], dict[str, Perplexity], Weights | None]] = []
+@dataclass(frozen=True)
+class _Entry:
+    """A row of the tables, before it is scored."""
+
+    name: str
+    title: str
+    replies: list[Reply]
+    perplexity: dict[str, Perplexity] = field(default_factory=dict)
+    weights: Weights | None = None
+
+
+def _require_current(plan: Plan, system: System, path: Path) -> None:
+    header, data = read_header(path), plan.dataset.manifest.fingerprint
+    if header.data != data or read_card(system.run).data != data:
+        raise KgdistError(f"{system.run} and {path} are not both from {plan.dataset.folder}; give the same --data")
+    for run, recorded in ((system, header.model), (plan.reverse, header.reverse)):
+        if recorded != run.fingerprint:
+            raise KgdistError(f"{path} is from an earlier state of {run.run}; generate again with --overwrite")
+
+
+def _entries(plan: Plan) -> Iterator[_Entry]:
     for system, split, control in plan.decodes():
-        if read_header(path := plan.nbest(system, split, control)).model != system.fingerprint:
-            raise KgdistError(f"{path} is from an earlier state of {system.run}; generate again with --overwrite")
+        _require_current(plan, system, plan.nbest(system, split, control))
+    for system, split, control in plan.decodes():
         if split == "test":
             notice(f"scoring {system.name}" + (f" with {control}" if control != "none" else ""))
             weights, own = _weights(plan, system), control == "none"
-            name, title = (system.name, system.title) if own else (control, f"{system.title}, wrong facts")
-            replies = rerank(path, weights)
-            entries.append((name, title, replies, _perplexities(plan, system, control), weights))
-    rows = entries[0][2]
-    constant = best_constant(
-        plan.dataset.rows(plan.dataset.main_corpus(config.corpus), "dev"), config.evaluate.tokenizer
-    )
-    entries.append(("constant", "Constant reply", [replace(row, reply=constant) for row in rows], {}, None))
+            name, title = (
+                (system.name, system.title) if own else (control, f"{system.title}, {control.replace('-', ' ')}")
+            )
+            replies = rerank(plan.nbest(system, split, control), weights)
+            yield _Entry(name, title, replies, _perplexities(plan, system, control), weights)
+
+
+def _baselines(plan: Plan, rows: list[Reply]) -> Iterator[_Entry]:
+    dev = plan.dataset.rows(plan.dataset.main_corpus(plan.config.corpus), "dev")
+    constant = best_constant(dev, plan.config.evaluate.tokenizer)
+    yield _Entry("constant", "Constant reply", [replace(row, reply=constant, declined=False) for row in rows])
     if any(row.facts for row in rows):
-        entries.append(
-            ("top-fact", "Top retrieved fact", [replace(row, reply="".join(row.facts[:1])) for row in rows], {}, None)
+        yield _Entry(
+            "top-fact",
+            "Top retrieved fact",
+            [replace(row, reply="".join(row.facts[:1]), declined=False) for row in rows],
         )
 
-    _, baseline, baseline_replies, *_ = next((entry for entry in entries if entry[0] == "mtask"), entries[0])
+
+def collect(plan: Plan, synthetic: bool = False) -> tuple[Results, dict[str, list[Reply]]]:
+    """Tune on dev, rerank test and score it. Returns the figures, and each system's replies by title."""
+    config, entries = plan.config, list(_entries(plan))
+    entries += _baselines(plan, entries[0].replies)
+    baseline = next((entry for entry in entries if entry.name == "mtask"), entries[0])
     results = []
-    for number, (name, title, replies, perplexities, tuned) in enumerate(entries):
-        files.write_bytes(plan.out / "replies" / f"{name}.jsonl", files.json_lines(replies))
-        figures = evaluate(replies, config.evaluate, config.seed, None if title == baseline else baseline_replies)
-        results.append(Result(name, title, number >= len(plan.systems), figures, perplexities, tuned))
-    summary = Results(data=plan.dataset.folder.resolve().name, synthetic=synthetic, baseline=baseline, systems=results)
-    return summary, {title: replies for _, title, replies, *_ in entries}
+    for number, entry in enumerate(entries):
+        replies_output(plan, entry.name).write(files.json_lines(entry.replies))
+        against = None if entry is baseline or entry.name == "changed-facts" else baseline.replies
+        figures = evaluate(entry.replies, config.evaluate, config.seed, against)
+        is_control = number >= len(plan.systems)
+        results.append(Result(entry.name, entry.title, is_control, figures, entry.perplexity, entry.weights))
+    data = plan.dataset.folder.resolve().name
+    summary = Results(data=data, synthetic=synthetic, baseline=baseline.title, systems=results)
+    return summary, {entry.title: entry.replies for entry in entries}

@@ -42,6 +42,8 @@ def _reply_row(result: Result) -> list[str]:
         figures.knowledge_f1,
         figures.faithfulness,
         figures.number_recall,
+        figures.number_precision,
+        figures.declined,
         figures.length,
     )
     bleu = _figure(figures.bleu, 2, figures.intervals.get("bleu"))
@@ -60,9 +62,11 @@ def make_tables(results: Results) -> list[Table]:
         ),
         Table(
             "Table 2: BLEU-4, diversity and grounding",
-            f"{data}. {first.replies} test replies, reranked with weights tuned on dev. "
+            f"{data}. {first.replies} test replies ({first.with_references} with references), "
+            "reranked with weights tuned on dev. "
             f"p: paired bootstrap of BLEU against {results.baseline}. BLEU: {first.bleu_signature}",
-            ["Model", "BLEU", "p", "Distinct-1 %", "Distinct-2 %", "Knowledge F1", "Faithful %", "Numbers %", "Words"],
+            ["Model", "BLEU", "p", "Distinct-1 %", "Distinct-2 %", "Knowledge F1", "Faithful %"]
+            + ["Number recall %", "Number precision %", "Declined %", "Words"],
             list(map(_reply_row, results.systems)),
         ),
     ]

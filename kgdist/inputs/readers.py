@@ -8,19 +8,19 @@ from typing import Any
 
 import msgspec
 
+from kgdist.compression import inner_suffix
 from kgdist.config import ReaderConfig
 from kgdist.errors import KgdistError
-from kgdist.inputs import sources, tables
-from kgdist.records import MAX_TURNS, Conversation, Fact, RawConversation, RawFact, RawReply, Reply
-
-_TABLE_CHUNK_ROWS = 10_000
+from kgdist.inputs import documents, json_rows, sources, tables
+from kgdist.inputs.importers.dialogues import chat_rows, is_chat
+from kgdist.records import MAX_TURNS, OTHER_NAMES, Conversation, Fact, RawConversation, RawFact, RawReply, Reply
 
 
 class RawExchange(RawConversation, gc=False):
-    """A conversation whose response is known, as training and evaluation need."""
+    """A conversation whose response is known, as training and evaluation need. It may be blank."""
 
     def __post_init__(self) -> None:
-        if self.response is None and not self.references:
+        if self.response is msgspec.UNSET and not self.references:
             raise ValueError("Object missing required field `response`")
 
 
@@ -29,42 +29,38 @@ class Chunk:
     path: Path
     kind: Any  # the raw record that its rows should be
     first_line: int
-    content: bytes | list[tuple[int, dict[str, Any]]]  # JSON Lines, or the numbered rows of a table
+    content: bytes | json_rows.Numbered  # JSON Lines, or the numbered rows of a table or an array
 
     def rows(self) -> list[Any]:
-        if isinstance(self.content, list):
-            return [self._parse(number, fields).clean() for number, fields in self.content]
-        text = sources.decode(self.content, self.path, self.first_line)
-        try:
-            rows = msgspec.json.Decoder(self.kind).decode_lines(self.content)
-        except (msgspec.DecodeError, RecursionError):  # go through it line by line, to name the line
-            numbered = enumerate(text.split("\n"), self.first_line)
-            rows = [self._parse(number, line.removeprefix("\ufeff")) for number, line in numbered if line.strip()]
-        return [row.clean() for row in rows]
+        numbered, unit = self.content, "line" if inner_suffix(self.path) in (".csv", ".tsv") else "row"
+        if isinstance(numbered, bytes):
+            sources.decode(numbered, self.path, self.first_line)
+            try:
+                return [row.clean() for row in msgspec.json.Decoder(self.kind).decode_lines(numbered)]
+            except (msgspec.DecodeError, RecursionError):  # go through it line by line, to read more or name the line
+                numbered, unit = json_rows.line_rows(numbered, self.path, self.first_line), "line"
+        return [
+            row for number, fields in numbered for row in self._parse(fields, f"{self.path}, {unit} {number}", number)
+        ]
 
-    def _parse(self, number: int, row: str | dict[str, Any]) -> Any:
-        try:
-            return msgspec.json.decode(row, type=self.kind) if isinstance(row, str) else msgspec.convert(row, self.kind)
-        except msgspec.ValidationError as error:
-            problem = str(error).replace("`$.", "`")
-            if "length <=" in problem and "context" in problem:
-                problem = f"the context has more than {MAX_TURNS:,} turns, the limit"
-        except (msgspec.DecodeError, RecursionError) as error:
-            problem = f"{error}; expected one JSON object a line (tables must end in .csv, .tsv or .parquet)"
-        unit = "row" if sources.extension(self.path) == ".parquet" else "line"
-        raise KgdistError(f"{self.path}, {unit} {number}: {problem}")
+    def _parse(self, fields: Any, where: str, number: int) -> list[Any]:
+        if isinstance(fields, dict) and "context" not in fields and issubclass(self.kind, RawConversation):
+            if self.kind is RawExchange and is_chat(fields):
+                return [row for row in chat_rows(fields, f"chat-{number}", where) if isinstance(row, Conversation)]
+            fields = {name: fields[other] for name, other in OTHER_NAMES.items() if other in fields} | fields
+        if isinstance(fields, dict) and isinstance(fields.get("context"), list) and len(fields["context"]) > MAX_TURNS:
+            raise KgdistError(f"{where}: the context has more than {MAX_TURNS:,} turns, the limit")
+        return [json_rows.converted(fields, self.kind, where).clean()]
 
 
 def _chunks_of(path: Path, kind: Any, config: ReaderConfig) -> Iterator[Chunk]:
-    if sources.extension(path) not in tables.EXTENSIONS:
-        yield from (
-            Chunk(path, kind, line, piece) for line, piece in sources.pieces(path) if piece and not piece.isspace()
-        )
+    if inner_suffix(path) not in tables.EXTENSIONS:
+        yield from (Chunk(path, kind, first, piece) for first, piece in json_rows.json_pieces(path, config.encoding))
         return
     fields = msgspec.structs.fields(kind)
     required = [field.name for field in fields if field.required] + ["response"] * (kind is RawExchange)
     rows = tables.read_table(path, [field.name for field in fields], required, config)
-    while batch := list(itertools.islice(rows, _TABLE_CHUNK_ROWS)):
+    while batch := list(itertools.islice(rows, json_rows.ROWS_IN_A_CHUNK)):
         yield Chunk(path, kind, batch[0][0], batch)
 
 
@@ -90,8 +86,19 @@ def read_conversations(patterns: Sequence[str | Path], config: ReaderConfig | No
     return _read(patterns, RawConversation, config)
 
 
+def fact_files(patterns: Sequence[str | Path]) -> list[Path]:
+    """A folder stands for the documents in it."""
+    found = (documents.documents_in(Path(name)) if Path(name).is_dir() else [name] for name in patterns)
+    return sources.expand([path for paths in found for path in paths])
+
+
 def read_facts(patterns: Sequence[str | Path], config: ReaderConfig | None = None) -> Iterator[Fact]:
-    return _read(patterns, RawFact, config)
+    config = config or ReaderConfig()
+    for path in fact_files(patterns):
+        if path.is_file() and documents.is_document(path, config.encoding):
+            yield from documents.document_facts(path, config.encoding)
+        else:
+            yield from _read([path], RawFact, config)
 
 
 def read_replies(path: str | Path, config: ReaderConfig | None = None) -> list[Reply]:

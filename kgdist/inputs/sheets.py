@@ -22,9 +22,11 @@ def sheet_bytes(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:
 
 
 def read_sheet(
-    patterns: Sequence[str | Path], required: Sequence[str], optional: Sequence[str] = ()
+    patterns: Sequence[str | Path], encoding: str, required: Sequence[str], optional: Sequence[str] = ()
 ) -> Iterator[tuple[Path, str, dict[str, str]]]:
     """Each row's file, its place for error messages, and its cells."""
     for path in sources.expand(patterns):
-        for line, cells in tables.read_table(path, [*required, *optional], required, ReaderConfig()):
+        for line, cells in tables.read_table(
+            path, [*required, *optional], required, ReaderConfig(quotes=True, encoding=encoding)
+        ):
             yield path, f"{path}, line {line}", cells

@@ -1,24 +1,25 @@
-"""CSV, TSV and Parquet files as rows of named fields."""
+"""CSV, TSV, Excel and Parquet files as rows of named fields."""
 
-import ast
 import csv
 import itertools
-import json
 import re
+import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kgdist.compression import decompressed, inner_suffix
 from kgdist.config import ReaderConfig
 from kgdist.errors import KgdistError
 from kgdist.inputs import sources
+from kgdist.inputs.cells import as_list, as_text
 from kgdist.progress import notice
+from kgdist.records import OTHER_NAMES
 
-EXTENSIONS = (".csv", ".tsv", ".parquet")
+EXTENSIONS = (".csv", ".tsv", ".xlsx", ".parquet")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
-_LIST_FIELDS = ("context", "references", "entities", "facts", "aliases")
-_LIST_CELL = re.compile(r"""\[\s*(["'].*["']|[\d,\s]*)\s*\]""", re.DOTALL)
+_LIST_FIELDS = ("context", "references", "entities", "facts", "gold_facts", "aliases")
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -37,8 +38,14 @@ class _Layout:
         self.required = [column for name in required for column in self.wanted[name]]
         self.asked = {name for name in names if name in config.columns}
 
+    def _labels(self, header: Sequence[str]) -> list[str]:
+        labels = list(map(_label, header))
+        ours = {other: name for name, other in OTHER_NAMES.items() if name not in labels and name not in self.asked}
+        named = {_label(column) for name in self.asked for column in self.wanted[name]}
+        return [label if label in named else ours.get(label, label) for label in labels]
+
     def fits(self, header: Sequence[str]) -> bool:
-        return set(map(_label, self.required)) <= set(map(_label, header))
+        return set(map(_label, self.required)) <= set(self._labels(header))
 
     def refuse(self, found: str) -> KgdistError:
         return KgdistError(
@@ -47,7 +54,7 @@ class _Layout:
         )
 
     def positions(self, header: Sequence[str]) -> dict[str, list[int]]:
-        labels = list(map(_label, header))
+        labels = self._labels(header)
         for column in itertools.chain(*self.wanted.values()):
             if labels.count(_label(column)) > 1:
                 raise KgdistError(f"{self.path} has more than one column named {column}")
@@ -63,45 +70,33 @@ class _Layout:
             notice(f"{self.path} has no column {', '.join(self.wanted[name])}; its rows have no {name}")
 
 
-def _scalar(cell: Any) -> str:
-    if isinstance(cell, float):  # a column of ids with gaps is stored as floats
-        return "" if cell != cell else str(int(cell) if cell.is_integer() else cell)
-    return "" if cell is None else str(cell)
-
-
-def _items(cell: Any) -> list[Any]:
-    """A cell holds one item, or a list as JSON or pandas writes it."""
-    if isinstance(cell, list):
-        return cell
-    text = _scalar(cell)
-    if _LIST_CELL.fullmatch(text.strip()):
-        try:
-            return json.loads(text)
-        except ValueError:
-            return ast.literal_eval(text.strip())
-    return [text] if text.strip() else []
-
-
 def _fields(cells: Sequence[Any], positions: Mapping[str, list[int]], where: str) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for name, places in positions.items():
-        if name not in _LIST_FIELDS:
-            row[name] = " ".join(_scalar(cells[place]) for place in places).strip()
-            continue
         try:
-            items = [item for place in places for item in _items(cells[place])]
-        except (ValueError, SyntaxError):
-            raise KgdistError(f"{where}: {name} looks like a list but is not valid JSON") from None
-        # An empty cell says nothing, so the linker still runs; `[]` says "none".
-        if items or name == "context" or any(cells[place] in ([], "[]") for place in places):
-            row[name] = items
+            if name not in _LIST_FIELDS:
+                row[name] = " ".join(as_text(cells[place]) for place in places).strip()
+                continue
+            lists = [items for place in places if (items := as_list(cells[place])) is not None]
+        except (ValueError, RecursionError) as error:
+            raise KgdistError(f"{where}: {name} {error}") from None
+        if lists or name == "context":  # an empty cell says nothing, so the linker still runs; `[]` says "none"
+            row[name] = [item for items in lists for item in items]
+    if "declined" in row:
+        row["declined"] = row["declined"].lower() in ("true", "1", "yes")
     return row
 
 
-def _delimited(layout: _Layout, quotes: bool) -> Rows:
+def _may_be_several_rows(lines: Sequence[str], separator: str, header: Sequence[str]) -> bool:
+    """Whether the lines of one quoted record would also be rows, were the quotation marks plain text."""
+    between = re.compile(",(?! )" if separator == "," else re.escape(separator))  # prose has a space after its commas
+    return len(lines) > 1 and all(len(between.findall(line)) == len(header) - 1 for line in lines if line.strip())
+
+
+def _delimited(layout: _Layout, config: ReaderConfig) -> Rows:
     path = layout.path
     csv.field_size_limit(sources.MAX_LINE_BYTES)
-    lines = sources.lines(path, keep_ends=True)
+    lines = sources.table_lines(path, config.encoding)
     first = ""
     for skipped, line in itertools.islice(lines, _HEADER_WITHIN):  # noqa: B007 (titles may stand above the header)
         first = first or line.strip()
@@ -117,17 +112,30 @@ def _delimited(layout: _Layout, quotes: bool) -> Rows:
     positions = layout.positions(header)
     layout.report_missing(positions)
     width = max(place for place, name in enumerate(header) if name.strip()) + 1
+    record: list[str] = []  # the lines of the row being read
+
+    def remembered() -> Iterator[str]:
+        for _, line in lines:
+            record.append(line)
+            yield line
+
     reader = csv.reader(
-        (line for _, line in lines),
+        remembered(),
         delimiter=separator,
         skipinitialspace=True,
         strict=True,
-        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        quoting=csv.QUOTE_NONE if config.quotes is False else csv.QUOTE_MINIMAL,
     )
     number = skipped + 1
     try:
         for cells in reader:
             where = f"{path}, line {number}"
+            if config.quotes is None and _may_be_several_rows(record, separator, header):
+                raise KgdistError(
+                    f"{where}: a quotation mark joins {len(record)} lines that look like rows of their own; "
+                    "--set reader.quotes=false if such marks are plain text here, or true if this is one row"
+                )
+            record.clear()
             if "".join(cells).strip() and cells != header:  # joined files repeat their header
                 if len(cells) < width or "".join(cells[max(width, len(header)) :]).strip():
                     raise KgdistError(f"{where} has {len(cells)} cells, but the header has {width}")
@@ -145,7 +153,7 @@ def _parquet(layout: _Layout) -> Rows:
 
     path, number = layout.path, 0
     try:
-        with sources.opened(path) as file:
+        with decompressed(path) as file:
             table = pyarrow.parquet.ParquetFile(file)
             names = table.schema_arrow.names
             if not layout.fits(names):
@@ -161,7 +169,38 @@ def _parquet(layout: _Layout) -> Rows:
         raise KgdistError(f"{path} is not a readable Parquet file after row {number}: {error}") from None
 
 
+def _workbook(layout: _Layout, config: ReaderConfig) -> Rows:
+    """The one sheet that has the header. Formulas count as the values that were saved with them."""
+    import openpyxl
+
+    path, found = layout.path, {}
+    try:
+        with decompressed(path) as file:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # some writers record them wrongly
+                rows = enumerate(sheet.iter_rows(values_only=True), 1)
+                headers = (["" if cell is None else str(cell) for cell in cells] for _, cells in rows)
+                header = next(filter(layout.fits, itertools.islice(headers, _HEADER_WITHIN)), None)
+                if header and config.sheet in ("", sheet.title):
+                    found[sheet.title] = header, rows
+            if not found:
+                raise layout.refuse(f"the sheets {', '.join(book.sheetnames)}")
+            if len(found) > 1:
+                raise KgdistError(f"{path} has rows in {' and '.join(found)}; choose one with --set reader.sheet=NAME")
+            [(header, rows)] = found.values()
+            positions = layout.positions(header)
+            layout.report_missing(positions)
+            for number, cells in rows:
+                if "".join(map(str, filter(lambda cell: cell is not None, cells))).strip():
+                    yield number, _fields([*cells, *[None] * len(header)], positions, f"{path}, row {number}")
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise KgdistError(f"{path} is not a readable Excel workbook: {error}") from None
+
+
 def read_table(path: Path, names: Collection[str], required: Collection[str], config: ReaderConfig) -> Rows:
     """Numbered rows with those of the fields `names` that the table has."""
     layout = _Layout(path, names, required, config)
-    return _parquet(layout) if sources.extension(path) == ".parquet" else _delimited(layout, config.quotes)
+    if inner_suffix(path) == ".parquet":
+        return _parquet(layout)
+    return (_workbook if inner_suffix(path) == ".xlsx" else _delimited)(layout, config)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from kgdist.data.tokenizer import EOS
+from kgdist.data.tokenizer import SPECIALS
 from kgdist.kernels import loss_cpu
 from kgdist.kernels.forms import Form, form_on, using
 
@@ -29,7 +29,7 @@ class Scores:
 
     logits: Tensor  # [B, K, size]
     offsets: Tensor  # [B, K]
-    end: Tensor  # [B, K]: the logit of EOS
+    specials: Tensor  # [B, K, SPECIALS]: the logits of those ids, whatever the rules say
     maxima: Tensor  # [B, K, blocks]: the best permitted logit of each block
     unapplied: tuple[Tensor, Tensor] | None = None  # the kinds and the allowed bits, if `logits` does not obey them
 
@@ -104,7 +104,7 @@ class Scorer:
         if revise:
             revise(logits := logits.float(), offsets)
             maxima = self._summarise(logits, allowed)[0]
-        return Scores(logits, offsets, logits[..., EOS].float(), maxima, (layer.kinds, allowed))
+        return Scores(logits, offsets, logits[..., :SPECIALS].float(), maxima, (layer.kinds, allowed))
 
     def _word_by_word(self, hidden: Tensor, allowed: Tensor, absent: Tensor | None, revise: Revision | None) -> Scores:
         """Logits stored word by word make the product a tenth faster on a CPU."""
@@ -112,14 +112,14 @@ class Scorer:
         logits = by_word.t().unflatten(0, allowed.shape)
         if revise:
             revise(logits, offsets)
-        end, bits = logits[..., EOS].clone(), allowed.flatten().numpy()
+        specials, bits = logits[..., :SPECIALS].clone(), allowed.flatten().numpy()
         for kind, words in self._layer.words_by_kind.items():
             barred_rows = (bits & kind == 0).nonzero()[0]
             if len(barred_rows) == len(bits):
                 by_word.index_fill_(0, words, -math.inf)
             elif len(barred_rows):
                 by_word[words[:, None], torch.from_numpy(barred_rows)] = -math.inf
-        return Scores(logits, offsets, end, by_word.view(-1, BLOCK, *allowed.shape).amax(1).permute(1, 2, 0))
+        return Scores(logits, offsets, specials, by_word.view(-1, BLOCK, *allowed.shape).amax(1).permute(1, 2, 0))
 
     def _tiled_logits(self, hidden: Tensor, absent: Tensor | None) -> tuple[Tensor, Tensor]:
         """Logits [size, B * K] and offsets [B, K]. Each tile of words is summed while it is still in cache."""

@@ -1,52 +1,172 @@
-"""From a conversation to its facts: link, then retrieve. `prepare`, `respond` and `chat` all come here."""
+"""From a conversation to its facts: link, then retrieve. `prepare`, `respond`, `chat` and the API all come here."""
 
 import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from kgdist.config import KnowledgeConfig
-from kgdist.knowledge.index import FactIndex, build_index
-from kgdist.knowledge.linking import Linker
-from kgdist.records import Conversation, Fact
+from kgdist.knowledge.index import FactIndex
+from kgdist.knowledge.linking import Linker, Mention
+from kgdist.knowledge.pieces import cut_to_fit
+from kgdist.knowledge.retrieval import Ranking
+from kgdist.knowledge.store import FactStore
+from kgdist.knowledge.words import language_of, visible
+from kgdist.records import Conversation
 from kgdist.text import entity_key, sentences
 
-
-@functools.lru_cache(maxsize=8)  # the rows of one dialogue follow each other and share their facts
-def _own_index(texts: tuple[str, ...]) -> FactIndex:
-    return build_index((Fact("", text) for text in texts), KnowledgeConfig())
+_FACTS_READ_FOR_A_NAME = 200
+_ALIKE, _LOOKED_AT = 3, 6  # how many facts of one form come before all others; among how many times k
 
 
-class Grounder:
-    def __init__(self, index: FactIndex, config: KnowledgeConfig) -> None:
-        self.index = index
-        self.config = config
+class Subjects:
+    """Which entities a row is about."""
+
+    def __init__(self, store: FactStore, config: KnowledgeConfig, ordinary: Collection[str] = frozenset()) -> None:
+        self.store, self.config, self._ordinary = store, config, ordinary
 
     @functools.cached_property
     def linker(self) -> Linker:
-        names = ((name, entity) for entity, names in enumerate(self.index.names) for name in names)
-        return Linker(names, handles_only=self.config.match == "handles")
+        names = ((name, entity) for entity, names in enumerate(self.store.names) for name in names)
+        handles_only = self.config.match == "handles"
+        if self.config.turns != "latest":
+            return Linker(names, handles_only)
+        return Linker(names, handles_only, True, self._ordinary, language_of(self.config.language).stop_words)
 
     def entities(self, row: Conversation) -> list[int]:
-        """Those that the row names and that have facts; if it names none, those that its context mentions."""
+        """Those that the row is given and that have facts; if it is given none, those that its context mentions."""
         if row.entities is not None:
-            known = (self.index.entities.get(entity_key(name)) for name in row.entities)
+            known = (self.store.entities.get(entity_key(name)) for name in row.entities if name.strip())
             return list(dict.fromkeys(entity for entity in known if entity is not None))
         if row.facts:
             return []
-        return self.linker.link(row.context[:1] if self.config.turns == "first" else row.context)
+        if self.config.turns == "latest":
+            mentions = self._latest(row.context)
+        else:
+            turns = row.context[:1] if self.config.turns == "first" else row.context
+            mentions = [mention for turn in turns for mention in self.linker.mentions(turn)]
+        return list(dict.fromkeys(entity for mention in reversed(mentions) for entity in mention.entities))
 
-    def names(self, entities: list[int]) -> list[str]:
-        return [self.index.names[entity][0] for entity in entities]
+    def _is_told_of(self, mention: Mention, subject: Mention) -> bool:
+        """Whether the subject's own facts have that name: a street in its address, say."""
+        if subject.entities[0] in mention.entities:
+            return False
+        facts = self.store.facts_of(subject.entities[0])[:_FACTS_READ_FOR_A_NAME]
+        return self.store.names[mention.entities[0]][0] in self.store.joined_text(facts)
+
+    def _latest(self, turns: Sequence[str]) -> list[Mention]:
+        """The mentions of the last turn that has any, but for names that only repeat a fact about the subject."""
+        subjects: list[Mention] = []
+        for number, turn in enumerate(turns):
+            own: list[Mention] = []
+            is_users = (len(turns) - number) % 2  # the last turn is the user's, who may ask about anything
+            for mention in self.linker.mentions(turn):
+                if is_users or not any(self._is_told_of(mention, other) for other in (*subjects[:3], *own[:3])):
+                    own.append(mention)
+            subjects = own or subjects
+        return subjects
+
+    def names(self, entities: Sequence[int]) -> list[str]:
+        return [self.store.names[entity][0] for entity in entities]
+
+    def without_names(self, turn: str, entities: Collection[int]) -> str:
+        """A name would otherwise favour the facts that repeat it over those on what is asked."""
+        text = visible(turn)
+        for mention in reversed(self.linker.mentions(text)) if entities else ():
+            if any(entity in entities for entity in mention.entities):
+                text = text[: mention.start] + text[mention.end :]
+        return text
+
+
+class Grounder:
+    def __init__(self, index: FactIndex, subjects: Subjects, fits: Callable[[str], bool] | None = None) -> None:
+        """`fits` says whether the model can read a fact whole. A row's own facts are cut into pieces that do."""
+        self.index, self.subjects, self._config, self._fits = index, subjects, subjects.config, fits
+        self._is_papers = self._config.retriever == "tfidf"
+        self._of_no_entity = index.store.facts_of(index.store.entities.get(""))
+
+    def pieces(self, facts: Sequence[str]) -> list[str]:
+        """Facts as the index would hold them."""
+        if self._config.split_sentences:
+            facts = [sentence for fact in facts for sentence in sentences(fact)]
+        fits = self._fits
+        return [piece for fact in facts for piece in (cut_to_fit(fact, fits) if fits and not fits(fact) else [fact])]
+
+    def _query(self, row: Conversation, entities: list[int]) -> str:
+        turns = row.context[-1:] if self._config.query == "last" else row.context
+        named = set(entities)
+        return " ".join(turns if self._is_papers else (self.subjects.without_names(turn, named) for turn in turns))
+
+    def _own_facts(self, facts: list[str], query: Any) -> list[str]:
+        facts, k = self.pieces(facts), self._config.top_k
+        if len(facts) == 1 or (len(facts) <= k and not self._config.rank_own_facts):
+            return facts
+        ranking = Ranking.best(np.arange(len(facts)), self.index.retriever.score(query, facts), k)
+        return [facts[number] for number in ranking.facts]
+
+    def _varied(self, query: Any, span: range, k: int) -> Ranking:
+        """Facts that differ only in their numbers, such as a hotel's 20 room prices, do not take every place."""
+        ranking = self.index.retriever.search(query, [span], _LOOKED_AT * k)
+        seen, order, passed_over = Counter[bytes](), [], []
+        for place, fact in enumerate(ranking.facts.tolist() if len(ranking.facts) > k else ()):
+            seen[form := self.index.store.text(fact).encode().translate(None, b"0123456789")] += 1
+            (order if seen[form] <= _ALIKE else passed_over).append(place)
+            if len(order) == k:
+                break
+        chosen = sorted([*order, *passed_over][:k]) or slice(k)
+        return Ranking(ranking.facts[chosen], ranking.scores[chosen])
+
+    def _search(self, query: Any, entities: list[int], everywhere: bool) -> np.ndarray:
+        """Each of a few entities gets an equal share of the places. Facts of no entity compete with them all."""
+        retriever, k = self.index.retriever, self._config.top_k
+        spans = list(map(self.index.store.facts_of, entities))
+        if len(spans) <= k and not self._is_papers:
+            rankings = [self._varied(query, span, -(-k // len(spans))) for span in spans]
+        else:
+            rankings = [retriever.search(query, spans, k)] if spans else []
+        if others := range(len(self.index)) if everywhere else self._of_no_entity:
+            found = retriever.search(query, [others], k)
+            related = found.scores > retriever.unrelated
+            rankings.append(Ranking(found.facts[related], found.scores[related]))
+        if len(rankings) < 2:
+            return rankings[0].facts if rankings else np.empty(0, np.int64)
+        facts, scores = (
+            np.concatenate([one.facts for one in rankings]),
+            np.concatenate([one.scores for one in rankings]),
+        )
+        return Ranking.best(facts, scores, k).facts
+
+    def _grounded(self, row: Conversation, entities: list[int], query: Any, hidden: Collection[int]) -> Conversation:
+        store, names = self.index.store, self.subjects.names
+        if row.facts:
+            return replace(row, entities=names(entities), facts=self._own_facts(row.facts, query), fact_entities=None)
+        everywhere = not entities and row.entities is None and not self._is_papers
+        facts = self._search(query, entities, everywhere)
+        if everywhere and hidden:
+            facts = facts[[owner not in hidden for owner in store.owners(facts)]]
+        owners = store.owners(facts) if everywhere or len(entities) > 1 else []
+        if len(entities) > self._config.top_k:  # the branches of a chain: only those whose facts were taken
+            entities = list(dict.fromkeys(owner for owner in owners if store.names[owner][0]))
+        labels = names(owners) if not self._is_papers else []
+        texts = list(map(store.text, facts.tolist()))
+        return replace(row, entities=names(entities), facts=texts, fact_entities=labels if any(labels) else None)
+
+    def ground_all(self, rows: Sequence[Conversation], hidden: Collection[int] = ()) -> list[Conversation]:
+        """The rows with their entities and their best facts. Responses and gold facts are never looked at.
+
+        A search of all facts leaves out those of the `hidden` entities.
+        """
+        entities = list(map(self.subjects.entities, rows))
+        queries = self.index.retriever.encode(list(map(self._query, rows, entities)))
+        return [self._grounded(*each, hidden) for each in zip(rows, entities, queries)]
 
     def ground(self, row: Conversation) -> Conversation:
-        """The row with its entities and its best facts. The response is never looked at."""
-        entities, k = self.entities(row), self.config.top_k
-        query = " ".join(row.context[-1:] if self.config.query == "last" else row.context)
-        index, searched, facts = self.index, entities, row.facts or []
-        if self.config.split_sentences:
-            facts = [sentence for fact in facts for sentence in sentences(fact)]
-        if len(facts) > k:
-            index, searched, facts = _own_index(tuple(facts)), [0], []
-        if searched and not facts:
-            facts = [index.text(fact) for fact in index.search(searched, query, k)[0].tolist()]
-        return replace(row, entities=self.names(entities), facts=facts)
+        return self.ground_all([row])[0]
+
+    def gold_counts(self, row: Conversation) -> tuple[int, int]:
+        """How many of a grounded row's gold facts are among its facts, if only in part; and how many it has."""
+        found, gold = {entity_key(fact) for fact in row.facts or ()}, dict.fromkeys(row.gold_facts or ())
+        return sum(any(entity_key(piece) in found for piece in self.pieces([fact])) for fact in gold), len(gold)

@@ -1,76 +1,176 @@
-"""Entity linking: which entities does a conversation mention, by @handle, #hashtag, name or alias?"""
+"""Entity linking: which entities does a turn mention, by @handle, #hashtag, name or alias?"""
 
-import re
-import unicodedata
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
-import regex
+from kgdist.knowledge.typos import Typos
+from kgdist.knowledge.words import HANGUL, key_of, keys_of, visible, word_pattern
 
-from kgdist.text import SPACED_LETTER, UNSPACED_CHARACTER, fold
+_LONGEST_PARTICLES = 4  # syllables
+_NAMING_WORDS, _VERBS = ("called", "named"), ("is", "has", "was")
 
-_ASCII_WORD = re.compile(r"(?:(?<![a-z0-9])[@#][a-z0-9_]+|[a-z0-9]+)(?:'[a-z]+)*")
-_WORD = regex.compile(
-    rf"(?V1)(?:(?<!{SPACED_LETTER})[@#]{SPACED_LETTER}+|[{SPACED_LETTER}--_]+)(?:'{SPACED_LETTER}+)*"
-    rf"|{UNSPACED_CHARACTER}"
-)
-_ACCENTS_AND_INVISIBLES = regex.compile(r"[\u0300-\u036f\ufe00-\ufe0f\p{Cf}]")
-_APOSTROPHES = str.maketrans("’‘ʼ´", "''''")
-_SQUASH = str.maketrans("", "", "@#_' ")
+Spellings = dict[str, list[int]]  # the entities of one name, by how it is written, in lower case
 
 
-def _words(text: str) -> list[str]:
-    """Words without case, accents or punctuation. Apostrophes and the signs of handles stay."""
-    text = text.replace("&", " and ")
-    if text.isascii():
-        return _ASCII_WORD.findall(text.lower())
-    text = regex.sub("[™®℠]", " ", text).translate(_APOSTROPHES)
-    return _WORD.findall(_ACCENTS_AND_INVISIBLES.sub("", unicodedata.normalize("NFD", fold(text))))
+@dataclass(frozen=True)
+class Mention:
+    entities: list[int]
+    start: int  # in the turn's visible text
+    end: int
+    is_capitalised: bool
+
+
+@dataclass(frozen=True)
+class _Match:
+    start: int  # in words
+    stop: int
+    spellings: Spellings
+    is_exact: bool = True
+
+
+class _Turn:
+    def __init__(self, text: str) -> None:
+        self.text = visible(text)
+        self.written: list[str] = word_pattern(self.text).findall(self.text)
+        self.keys = list(map(key_of, self.written))
+
+    @functools.cached_property
+    def places(self) -> list[Any]:
+        return list(word_pattern(self.text).finditer(self.text))
+
+    def stems(self, place: int) -> list[str]:
+        """A name's last word counts as it stands (Joe's), or without its ending (Sino's, or a Korean particle)."""
+        word, key = self.written[place], self.keys[place]
+        if "'" in word:
+            return [key, key_of(word.rpartition("'")[0])]
+        if not key.isascii() and HANGUL.match(key):
+            return [key, *(key[:-cut] for cut in range(1, min(_LONGEST_PARTICLES, len(key) - 2) + 1))]
+        return [key]
+
+    def before(self, place: int) -> str:
+        """What stands between a word and the one before it."""
+        return self.text[self.places[place - 1].end() if place else 0 : self.places[place].start()]
+
+    def opens_sentence(self, place: int) -> bool:
+        return not place or any(sign in self.before(place) for sign in ".!?\n")
 
 
 def handle_of(name: str) -> str:
     """`Joe's Pizza`, `@JoesPizza` and `#joes_pizza` all give `joespizza`."""
-    return "".join(_words(name)).translate(_SQUASH)
+    return "".join(keys_of(name))
 
 
 class Linker:
-    """Finds the longest name that starts at each word, from left to right."""
+    """Of names that overlap, the longest counts."""
 
-    def __init__(self, names: Iterable[tuple[str, int]], handles_only: bool = False) -> None:
-        """`names` pairs each name or alias with the number of its entity."""
-        self._handles: dict[str, list[int]] = {}
-        self._names: dict[str, list[int]] = {}
+    def __init__(
+        self,
+        names: Iterable[tuple[str, int]],
+        handles_only: bool = False,
+        forgiving: bool = False,
+        ordinary: Collection[str] = frozenset(),
+        stop_words: Collection[str] = frozenset(),
+    ) -> None:
+        """`names` pairs each name or alias with the number of its entity. A `forgiving` linker allows for a typo."""
+        self._forgiving, self._ordinary, self._stop_words = forgiving and not handles_only, ordinary, stop_words
+        self._handles: dict[str, Spellings] = {}
+        self._names: dict[str, Spellings] = {}
         self._longest: dict[str, int] = {}  # by first word, the number of words in the longest name
         for name, entity in names:
-            words = [word.translate(_SQUASH) for word in _words(name)]
-            if not any(words):
+            if not (words := keys_of(name)):
                 continue
-            self._handles.setdefault("".join(words), []).append(entity)
+            spelling = " ".join(visible(name).casefold().split())
+            self._handles.setdefault("".join(words), {}).setdefault(spelling, []).append(entity)
             if not handles_only:
-                self._names.setdefault(" ".join(words), []).append(entity)
+                self._names.setdefault(" ".join(words), {}).setdefault(spelling, []).append(entity)
                 self._longest[words[0]] = max(len(words), self._longest.get(words[0], 0))
+        # A turn's mentions, from left to right. Neighbouring rows share their turns.
+        self.mentions = functools.lru_cache(256)(self._find)
+
+    @functools.cached_property
+    def _typos(self) -> Typos:
+        return Typos(self._names)
 
     def knows_handle(self, name: str) -> bool:
         return handle_of(name) in self._handles
 
-    def link(self, turns: Sequence[str]) -> list[int]:
-        """The entities mentioned, the latest mention first."""
-        mentions = [entities for turn in turns for entities in self._mentions(turn)]
-        return list(dict.fromkeys(entity for entities in reversed(mentions) for entity in entities))
-
-    def _mentions(self, turn: str) -> Iterable[list[int]]:
-        written = _words(turn)
-        words = [word if word.isalnum() else word.translate(_SQUASH) for word in written]
-        end = 0
-        for start, word in enumerate(written):
-            if start < end or not (words[start] in self._longest or not word.isalnum()):
+    def _exact_matches(self, turn: _Turn) -> Iterator[_Match]:
+        keys = turn.keys
+        for start, word in enumerate(turn.written):
+            if keys[start] not in self._longest and word.isalnum() and word.isascii():
                 continue
-            longest = min(self._longest.get(words[start], 1), len(words) - start)
-            for stop in range(start + longest, start, -1):
-                # The last word counts as it stands (Joe's), or without its ending (Sino's, Sino'll).
-                lasts = (words[stop - 1], written[stop - 1].rpartition("'")[0].translate(_SQUASH))
+            for stop in range(min(start + self._longest.get(keys[start], 1), len(keys)), start, -1):
                 table = self._handles if stop == start + 1 and word[0] in "@#" else self._names
-                keys = (" ".join([*words[start : stop - 1], last]) for last in lasts)
-                if entities := next(filter(None, map(table.get, keys)), None):
-                    yield entities
-                    end = stop
-                    break
+                names = (" ".join([*keys[start : stop - 1], last]) for last in turn.stems(stop - 1))
+                if spellings := next(filter(None, map(table.get, names)), None):
+                    yield _Match(start, stop, spellings)
+
+    def _near_matches(self, turn: _Turn, exact: list[_Match]) -> Iterator[_Match]:
+        """A word of a name that is rightly written is no slip, nor is an ordinary one in lower case."""
+        taken = {place for match in exact for place in range(match.start, match.stop)}
+        for place, (word, key) in enumerate(zip(turn.written, turn.keys)):
+            if not (place in taken or key in self._stop_words or (key in self._ordinary and word.islower())):
+                readings = self._typos.readings(turn.keys, place)
+                yield from (
+                    _Match(start, stop, self._names[name], False)
+                    for start, stop, name in readings
+                    if name in self._names
+                )
+
+    def _is_ordinary(self, key: str) -> bool:
+        return key in self._ordinary or key in self._stop_words or (self._forgiving and len(key) == 1 and key.isascii())
+
+    def _ends_an_address(self, turn: _Turn, match: _Match) -> bool:
+        """As Boulevard does in "20 Stevens Creek Boulevard"."""
+        if not self._forgiving or match.stop - match.start > 1:
+            return False
+        start = match.start
+        while start and turn.written[start - 1].istitle() and turn.before(start) == " ":
+            start -= 1
+        return 0 < start < match.start and turn.keys[start - 1].isdecimal() and turn.before(start) == " "
+
+    def _is_meant_as_name(self, turn: _Turn, match: _Match) -> bool:
+        """An ordinary word, as in "can I ask" or "the office is closed", is a name only with a further sign of it."""
+        content = [place for place in range(match.start, match.stop) if turn.keys[place] not in self._stop_words]
+        if len(content) > 1 or (content and not self._is_ordinary(turn.keys[content[0]])):
+            return not self._ends_an_address(turn, match)
+        is_named = match.start > 0 and turn.keys[match.start - 1] in _NAMING_WORDS
+        is_quoted = turn.before(match.start).endswith(('"', "“", "«"))
+        with_signs = (spelling for spelling in match.spellings if spelling.endswith(("+", "#")))
+        has_signs = any(_is_written_at(one, turn.text, turn.places[match.start].start()) for one in with_signs)
+        if turn.written[match.start][0] in "@#" or is_named or is_quoted or has_signs:
+            return True
+        capitals = [n for n in content or range(match.start, match.stop) if turn.written[n][0].isupper()]
+        if not capitals or turn.text.isupper() or turn.written[capitals[-1]] == "I":
+            return False
+        is_subject = match.stop < len(turn.keys) and turn.keys[match.stop] in _VERBS
+        return not turn.opens_sentence(capitals[-1]) or (bool(content) and is_subject)
+
+    def _mention(self, turn: _Turn, match: _Match) -> Mention:
+        start, end = turn.places[match.start].start(), turn.places[match.stop - 1].end()
+        chosen = list(match.spellings)
+        if len(chosen) > 1:  # C, C++ and C#: the longest that is written there wins
+            written = [one for one in chosen if _is_written_at(one, turn.text, start)]
+            chosen = [max(written, key=len)] if written else chosen
+        entities = [entity for spelling in chosen for entity in match.spellings[spelling]]
+        return Mention(entities, start, end, turn.written[match.start][0].isupper())
+
+    def _find(self, text: str) -> list[Mention]:
+        turn = _Turn(text)
+        matches = list(self._exact_matches(turn))
+        if self._forgiving:
+            matches += self._near_matches(turn, matches)
+        found, free = [], [True] * len(turn.keys)
+        for match in sorted(matches, key=lambda match: (match.start - match.stop, not match.is_exact, match.start)):
+            if all(free[match.start : match.stop]) and self._is_meant_as_name(turn, match):
+                found.append(self._mention(turn, match))
+                free[match.start : match.stop] = [False] * (match.stop - match.start)
+        return sorted(found, key=lambda mention: mention.start)
+
+
+def _is_written_at(spelling: str, text: str, first_word: int) -> bool:
+    lead = len(spelling) - len(spelling.lstrip(".+*!¡¿(@#"))
+    there = text[max(first_word - lead, 0) :][: 2 * len(spelling)]
+    return " ".join(there.casefold().split()).startswith(spelling)

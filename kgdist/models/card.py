@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-from kgdist.config import KnowledgeConfig, ModelConfig, TokenizerConfig
-from kgdist.data.dataset import MANIFEST, TOKENIZER, Dataset
+from msgspec.structs import replace
+
+from kgdist.config import USUAL_MAX_LENGTH, DecodeConfig, KnowledgeConfig, ModelConfig, TokenizerConfig
+from kgdist.data.dataset import MANIFEST, TOKENIZER, Dataset, Vocabulary
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.errors import KgdistError
 from kgdist.files import verify
@@ -24,7 +26,13 @@ class ModelCard(Versioned, kw_only=True):
     knowledge: KnowledgeConfig
     tokenizer_checksum: str
     length_bonus: float = 0.0  # the recipe's `decode.length_bonus`, which decoding then defaults to
+    max_length: int = USUAL_MAX_LENGTH  # likewise; without one in the recipe, it follows the training responses
     data: str  # the fingerprint of what it was trained on
+    ordinary_words: str = ""  # of that data, for the linker
+
+    def decoding(self, config: DecodeConfig) -> DecodeConfig:
+        """With the model's own limit on length, unless one is set."""
+        return replace(config, max_length=config.max_length or max(self.max_length, config.min_length))
 
 
 def export_folder(path: str | Path) -> Path:
@@ -39,11 +47,11 @@ def read_card(path: str | Path) -> ModelCard:
     return read_versioned(export_folder(path) / CARD, ModelCard)
 
 
-def read_tokenizer(path: str | Path) -> Tokenizer:
-    """The tokenizer of a run, an export or a prepared folder, or of the one that a tokenizer file lies in."""
+def read_vocabulary(path: str | Path) -> Vocabulary:
+    """That of a run, an export or a prepared folder, or of the one that a tokenizer file lies in."""
     folder = Path(path).parent if Path(path).name == TOKENIZER else Path(path)
     if (folder / MANIFEST).is_file():
-        return Dataset(folder).tokenizer
+        return Vocabulary((dataset := Dataset(folder)).tokenizer, dataset.manifest.ordinary_words)
     card, file = read_card(folder), export_folder(folder) / TOKENIZER
     verify(file, card.tokenizer_checksum)
-    return Tokenizer(file.read_bytes(), card.tokenizer)
+    return Vocabulary(Tokenizer(file.read_bytes(), card.tokenizer), card.ordinary_words)

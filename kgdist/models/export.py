@@ -1,20 +1,25 @@
 """A trained model on disk: weights, config and tokenizer. It loads without DeepSpeed and without pickle."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kgdist import files
-from kgdist.data.dataset import TOKENIZER
+from kgdist.data.dataset import TOKENIZER, Dataset
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.errors import KgdistError
-from kgdist.models.card import CARD, WEIGHTS, ModelCard, export_folder, read_card, read_tokenizer
+from kgdist.knowledge.pieces import cut_to_fit
+from kgdist.models.card import CARD, WEIGHTS, ModelCard, export_folder, read_card, read_vocabulary
 from kgdist.models.families import build_model
 from kgdist.models.protocol import Model
 from kgdist.models.storage import load_tensors, save_tensors
+from kgdist.progress import notice
+from kgdist.records import Conversation
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,26 @@ class Export:
     tokenizer: Tokenizer
     fingerprint: str  # of the weights
 
+    def fitted(self, rows: Sequence[Conversation]) -> list[Conversation]:
+        """Grounded rows, with any fact that this model could not read whole in pieces that it can."""
+        fitted, fits = [], self.tokenizer.fits_fact
+        for row in rows:
+            if not all(map(fits, row.facts or ())):
+                pieces = [cut_to_fit(fact, fits) for fact in row.facts or ()]
+                owners = [name for name, own in zip(row.fact_entities or (), pieces) for _ in own]
+                row = replace(row, facts=[piece for own in pieces for piece in own], fact_entities=owners or None)
+            fitted.append(row)
+        return fitted
+
+    def note_other_data(self, dataset: Dataset) -> bool:
+        """Say so, and return False, if the model was not trained on this data."""
+        if not (own := self.card.data == dataset.manifest.fingerprint):
+            notice(
+                f"{self.path} was trained on other data than {dataset.folder}; "
+                "any of these held-out rows that were among its training rows make its figures look too good"
+            )
+        return own
+
     def require_direction(self, reverse: bool) -> "Export":
         if self.card.reverse != reverse:
             needed = "a reverse model (--variant reverse)" if reverse else "a model that writes responses"
@@ -34,19 +59,15 @@ class Export:
 
 def save_export(folder: Path, card: ModelCard, tokenizer: Tokenizer, weights: Mapping[str, Tensor], step: int) -> None:
     """Within a run only the weights change, so replacing that one file replaces the export at a stroke."""
-    if all((folder / name).is_file() for name in (CARD, TOKENIZER)):
-        save_tensors(folder / WEIGHTS, weights, {"step": step})
-        return
-    files.discard(folder)
-    with files.staged(folder) as scratch:
-        files.write_json(scratch / CARD, card)
-        files.write_bytes(scratch / TOKENIZER, tokenizer.model)
-        save_tensors(scratch / WEIGHTS, weights, {"step": step})
+    with contextlib.nullcontext(folder) if folder.exists() else files.staged(folder) as place:
+        files.write_json(place / CARD, card)
+        files.write_bytes(place / TOKENIZER, tokenizer.model)
+        save_tensors(place / WEIGHTS, weights, {"step": step})
 
 
 def load_export(path: str | Path, device: torch.device | str = "cpu") -> Export:
     folder = export_folder(path)
-    card, tokenizer = read_card(folder), read_tokenizer(folder)
+    card, tokenizer = read_card(folder), read_vocabulary(folder).tokenizer
     weights, _, fingerprint = load_tensors(folder / WEIGHTS)
     model = build_model(card.model, len(tokenizer), card.reads_facts)
     try:

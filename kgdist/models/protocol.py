@@ -44,6 +44,7 @@ class Decoder(Protocol):
 
 class Model(nn.Module, ABC):
     scoring_tokens: int  # how many source, fact and target tokens to score at once
+    vary_share = decline_share = 0.0  # the family's defaults for those settings of `train`
 
     def __init__(self, config: ModelConfig, vocabulary: int, reads_facts: bool) -> None:
         super().__init__()

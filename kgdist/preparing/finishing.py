@@ -16,11 +16,20 @@ from kgdist.preparing.holdout import REASONS, TRAINING_INPUTS, Fate
 from kgdist.preparing.stages import CONVERSATIONS, CORPUS_OF, Encoded, Piece, SplitPiece, Workspace
 
 
-def write_held_out(space: Workspace, pieces: list[Piece], split: list[SplitPiece]) -> dict[str, int]:
+def write_held_out(
+    space: Workspace,
+    tokenizer: TokenizerConfig,
+    split: list[tuple[Piece, SplitPiece]],
+    report: dict[str, InputReport],
+) -> dict[str, int]:
+    """With their facts. How many of their gold facts those hold is added to the report."""
     splits: dict[str, list] = {}
-    given = "grounded" if space.config.paths.train else "general"
-    for piece, result in zip(pieces, split):
+    given, grounder = "grounded" if space.config.paths.train else "general", stages.grounder_of(space, tokenizer)
+    for piece, result in split:
         for fate, rows in result.held_out.items():
+            if piece.input != "general":
+                rows, notes = grounder.ground_all(rows), report[piece.input].notes
+                notes |= {name: notes.get(name, 0) + count for name, count in stages.gold_notes(grounder, rows).items()}
             splits.setdefault(f"{CORPUS_OF.get(piece.input, given)}/{Fate(fate).name.lower()}", []).extend(rows)
     splits = {name: rows for name, rows in sorted(splits.items()) if rows}
     for name, rows in splits.items():
@@ -35,7 +44,7 @@ def write_sheet(space: Workspace, sample: list[int], split: list[SplitPiece]) ->
     rows = dict(entry for result in split for entry in result.sampled)
     if space.config.paths.answers:
         known = {selection.sheet_id(number, row) for number, row in rows.items()}
-        for name, where in selection.read_votes(space.config.paths.answers)[1].items():
+        for name, where in selection.read_votes(space.config.paths.answers, space.config.reader.encoding)[1].items():
             if name not in known:
                 raise KgdistError(f"{where}: unknown id {name!r}; the sheet was made from other conversations")
     if sample:
@@ -86,6 +95,7 @@ def write_manifest(
         held_out=held_out,
         report={name: report[name] for name in (*CONVERSATIONS, "facts") if name in report and report[name].read},
         files=stored,
+        ordinary_words=space.path("facts", "ordinary").read_text("utf-8"),
     )
     files.write_json(out / MANIFEST, manifest)
 

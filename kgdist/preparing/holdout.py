@@ -8,8 +8,9 @@ import numpy as np
 
 from kgdist.config import HoldoutConfig
 from kgdist.data.examples import Ragged
-from kgdist.preparing.rowkeys import RowKeys, among, dialogue_keys, scramble
-from kgdist.preparing.selection import most_informative, paper_sample
+from kgdist.data.hashing import among, scramble
+from kgdist.preparing.rowkeys import RowKeys, dialogue_keys
+from kgdist.preparing.selection import judged_sample, most_informative, paper_sample
 
 # An exchange that ends more rows than this ("thanks", "you're welcome") belongs to the language, not to a
 # dialogue. It is never chosen for holding out, which would take a common pattern out of training.
@@ -45,6 +46,7 @@ class Links:
 class Plan:
     fates: dict[str, np.ndarray]  # by training input
     unseen_entities: list[int] = field(default_factory=list)
+    stock_kept: dict[str, int] = field(default_factory=dict)  # training rows that hold a held-out stock exchange
     sample: list[int] = field(default_factory=list)  # the rows of `train` for the judges
 
 
@@ -57,15 +59,27 @@ def _lowest(keys: np.ndarray, eligible: np.ndarray, rows: int) -> np.ndarray:
     return chosen & (chosen.sum() < len(candidates))
 
 
-def _summarise(pieces: Iterable[RowKeys], salt: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's dialogue and last exchange."""
-    ids, chained, exchanges, response = [], [], [], np.uint64(0)
-    for keys in pieces:
-        continues, response = keys.continue_previous(response)
-        ids.append(keys.dialogue_ids)
-        chained.append(continues)
-        exchanges.append(keys.last_exchanges())
-    return dialogue_keys(np.concatenate(ids), np.concatenate(chained), salt), np.concatenate(exchanges)
+@dataclass(frozen=True)
+class _Summary:
+    """Of each row of an input."""
+
+    ids: np.ndarray
+    continues: np.ndarray
+    seniority: np.ndarray
+    exchanges: np.ndarray  # its last
+
+    @staticmethod
+    def of(pieces: Iterable[RowKeys]) -> "_Summary":
+        columns, response = [], np.uint64(0)
+        for keys in pieces:
+            continues, response = keys.continue_previous(response)
+            columns.append((keys.dialogue_ids, continues, keys.seniority(), keys.last_exchanges()))
+        return _Summary(*map(np.concatenate, zip(*columns)))
+
+    def dialogues(self, stock: np.ndarray) -> np.ndarray:
+        """Many dialogues open with the same stock exchange, so such a row names one only if it has no other."""
+        self.seniority[among(self.exchanges, stock)] |= np.uint64(1 << 63)
+        return dialogue_keys(self.ids, self.continues, self.seniority)
 
 
 def _stock(exchanges: Iterable[np.ndarray]) -> np.ndarray:
@@ -81,15 +95,18 @@ class Planner:
         links: Mapping[str, Links],
         votes: Mapping[int, float] | None,
         config: HoldoutConfig,
-        seed: int,
+        entity_keys: np.ndarray,
     ) -> None:
-        """`keys` reads each input's rows afresh, piece by piece; `votes` are the judges' answers, by row."""
-        self._keys, self._links, self._votes, self._config, self._seed = keys, links, votes, config, seed
-        self._dialogues, self._exchanges = {}, {}
-        for salt, name in enumerate(TRAINING_INPUTS):
-            if name in keys:
-                self._dialogues[name], self._exchanges[name] = _summarise(keys[name](), salt)
+        """`keys` reads each input's rows afresh, piece by piece; `votes` are the judges' answers, by row.
+
+        `entity_keys` are hashes of the entities' names, which unlike their numbers do not follow the facts' order.
+        """
+        self._entity_keys = entity_keys
+        self._keys, self._links, self._votes, self._config, self._seed = keys, links, votes, config, config.seed
+        summaries = {name: _Summary.of(keys[name]()) for name in TRAINING_INPUTS if name in keys}
+        self._exchanges = {name: summary.exchanges for name, summary in summaries.items()}
         self._stock = _stock(self._exchanges.values())
+        self._dialogues = {name: summaries.pop(name).dialogues(self._stock) for name in self._exchanges}
         self._plan = Plan({name: np.zeros(len(rows), np.int8) for name, rows in self._dialogues.items()})
 
     def plan(self) -> Plan:
@@ -111,7 +128,9 @@ class Planner:
 
         if grounded and config.method == "informative" and wanted:
             scores = self._links[name].scores
-            sample = paper_sample(scores, eligible, config, self._seed)
+            sample = judged_sample(self._votes, len(fates)) if self._votes else None
+            if sample is None:
+                sample = paper_sample(scores, eligible, config, scramble(self._exchanges[name], self._seed))
             self._plan.sample = sample.tolist()
             eligible = np.zeros(len(fates), bool)
             eligible[most_informative(sample, scores, self._votes, rows * len(wanted))] = True
@@ -124,7 +143,7 @@ class Planner:
             entities = self._links[name].entities
             eligible &= entities.lengths > 0
             order = np.zeros(len(fates), np.uint64)  # a row is held out once all of its entities are
-            np.maximum.at(order, entities.owners, scramble(entities.values, self._seed))
+            np.maximum.at(order, entities.owners, scramble(self._entity_keys[entities.values], self._seed))
         for fate in wanted:
             chosen = _lowest(order, eligible, rows)
             fates[chosen] = fate
@@ -150,10 +169,13 @@ class Planner:
         """Given files may end rows in stock exchanges; of those, only whole copies leave training."""
         given = [keys for split in ("dev", "test") if split in self._keys for keys in self._keys[split]()]
         exchanges = np.unique(np.concatenate([self._held_out(self._exchanges), *(k.last_exchanges() for k in given)]))
-        exchanges = exchanges[~among(exchanges, self._stock)]
+        exchanges, stock = exchanges[~among(exchanges, self._stock)], exchanges[among(exchanges, self._stock)]
         wholes = np.unique(np.concatenate([exchanges[:0], *(keys.wholes() for keys in given)]))
         for name, fates in self._plan.fates.items():
             leaks = np.concatenate(
                 [keys.hold_any(exchanges) | among(keys.wholes(), wholes) for keys in self._keys[name]()]
             )
             fates[leaks & (fates == Fate.TRAIN)] = Fate.LEAK
+            if len(stock):
+                holds_stock = np.concatenate([keys.hold_any(stock) for keys in self._keys[name]()])
+                self._plan.stock_kept[name] = int((holds_stock & (fates == Fate.TRAIN)).sum())

@@ -1,28 +1,41 @@
 """Rows reduced to 64-bit hashes, so that a whole corpus can be split and checked for leaks in memory."""
 
+import html
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import regex
 from xxhash import xxh3_64_intdigest
 
 from kgdist.data.examples import Ragged
+from kgdist.data.hashing import among, scramble
 from kgdist.records import Conversation
+from kgdist.text import fold
 
 _LONGEST_CHAIN = 200  # rows; bounds the damage when stock phrases chain unrelated dialogues
+_IGNORED = regex.compile(r"[\s\p{P}\p{Cf}\p{Cc}`´ʼ\u0307\ufe0f]+")  # U+0307 is what İ leaves in lower case
+_IGNORED_ASCII = bytes(code for code in range(128) if _IGNORED.match(chr(code)))
 
 
-def scramble(values: np.ndarray, seed: int = 0) -> np.ndarray:
-    """SplitMix64: a seeded one-to-one map of integers that looks random."""
-    mixed = values.astype(np.uint64) + np.uint64((2 * seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ mixed >> np.uint64(31)
+def _bare(turn: str) -> bytes:
+    return _IGNORED.sub("", fold(html.unescape(turn).replace("´", "")).replace("ı", "i")).encode()
 
 
-def among(values: np.ndarray, few: np.ndarray) -> np.ndarray:
-    """`np.isin` for a sorted and much smaller second argument, without sorting the first."""
-    return few[few.searchsorted(values).clip(max=len(few) - 1)] == values if len(few) else np.zeros(len(values), bool)
+def _hashes(turns: list[str]) -> list[int]:
+    """Letter case, Unicode form, spaces and punctuation do not tell turns apart, unless a turn has nothing else."""
+    return [
+        xxh3_64_intdigest(
+            (
+                turn.encode().lower().translate(None, _IGNORED_ASCII)
+                if turn.isascii() and "&" not in turn
+                else _bare(turn)
+            )
+            or turn.strip().encode()
+        )
+        for turn in turns
+    ]
 
 
 @dataclass(frozen=True)
@@ -31,16 +44,13 @@ class RowKeys:
     dialogue_ids: np.ndarray  # [rows], 0 for none
 
     @staticmethod
-    def of(rows: Sequence[Conversation]) -> "RowKeys":
-        """Letter case and spacing do not tell turns apart."""
+    def of(rows: Sequence[Conversation], file: str) -> "RowKeys":
+        """An id names a dialogue only within its file."""
         turns = [turn for row in rows for turn in (*(row.context or [""]), row.response or "")]
-        hashes = [xxh3_64_intdigest(turn.encode().lower().translate(None, b" \t\r\n")) for turn in turns]
-        return RowKeys(
-            Ragged(np.array(hashes, np.uint64), np.array([max(len(row.context), 1) + 1 for row in rows], np.int32)),
-            np.array(
-                [xxh3_64_intdigest(row.dialogue_id.encode()) if row.dialogue_id else 0 for row in rows], np.uint64
-            ),
-        )
+        salt = xxh3_64_intdigest(os.fsencode(file))
+        ids = [xxh3_64_intdigest(row.dialogue_id.encode(), salt) if row.dialogue_id else 0 for row in rows]
+        lengths = np.array([max(len(row.context), 1) + 1 for row in rows], np.int32)
+        return RowKeys(Ragged(np.array(_hashes(turns), np.uint64), lengths), np.array(ids, np.uint64))
 
     @property
     def _responses(self) -> np.ndarray:
@@ -64,6 +74,10 @@ class RowKeys:
     def wholes(self) -> np.ndarray:
         return np.add.reduceat(scramble(self.turns.values + self.turns.places.astype(np.uint64)), self.turns.starts)
 
+    def seniority(self) -> np.ndarray:
+        """Each row's content, in 63 bits that sort rows with shorter contexts first."""
+        return self.turns.lengths.clip(max=127).astype(np.uint64) << np.uint64(56) | self.wholes() >> np.uint64(8)
+
     def continue_previous(self, response_before: np.uint64) -> tuple[np.ndarray, np.uint64]:
         """Which rows have the response of the row before them in their context; and the last response."""
         responses = self.turns.values[self._responses]
@@ -72,8 +86,16 @@ class RowKeys:
         return self._any(overlap), responses[-1]
 
 
-def dialogue_keys(ids: np.ndarray, continues: np.ndarray, salt: int) -> np.ndarray:
-    """One key for each dialogue: from its id, or else from where its chain of overlapping rows starts."""
-    rows = np.arange(len(ids))
-    rows -= (rows - np.maximum.accumulate(np.where(continues, 0, rows))) % _LONGEST_CHAIN
-    return np.where(ids != 0, ids, scramble(rows, salt))
+def dialogue_keys(ids: np.ndarray, continues: np.ndarray, seniority: np.ndarray) -> np.ndarray:
+    """For each row, the `seniority` of its dialogue's earliest row: a key that depends on no row's place or id.
+
+    A dialogue is the rows with one id, or else a chain of neighbouring rows that overlap.
+    """
+    first = np.arange(len(ids))
+    first -= (first - np.maximum.accumulate(np.where(continues & (ids == 0), 0, first))) % _LONGEST_CHAIN
+    if len(named := np.flatnonzero(ids)):
+        _, firsts, dialogue = np.unique(ids[named], return_index=True, return_inverse=True)
+        first[named] = named[firsts][dialogue]
+    earliest = seniority.copy()
+    np.minimum.at(earliest, first, seniority)
+    return earliest[first]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from kgdist.config import HoldoutConfig
+from kgdist.data.hashing import scramble
 from kgdist.errors import KgdistError
 from kgdist.files import fingerprint
 from kgdist.inputs.sheets import read_sheet, sheet_bytes
@@ -20,15 +21,24 @@ def _best_first(scores: np.ndarray) -> list[np.ndarray]:
     return [np.argsort(scores[:, 0], kind="stable"), np.argsort(-scores[:, 1], kind="stable")]
 
 
-def paper_sample(scores: np.ndarray, eligible: np.ndarray, config: HoldoutConfig, seed: int) -> np.ndarray:
-    """Pool the best rows by each score and as many again at random; draw the judges' sample from the pool."""
-    random = np.random.default_rng(seed)
+def paper_sample(scores: np.ndarray, eligible: np.ndarray, config: HoldoutConfig, lots: np.ndarray) -> np.ndarray:
+    """Pool the best rows by each score and as many again at random; draw the judges' sample from the pool.
+
+    `lots` are random numbers that follow from the rows' content.
+    """
     free = eligible & np.isfinite(scores[:, 0])
     pool = []
-    for order in (*_best_first(scores), random.permutation(len(scores))):
+    for order in (*_best_first(scores), np.argsort(lots, kind="stable")):
         pool.append(order[free[order]][: config.pool])
         free[pool[-1]] = False
-    return random.permutation(np.concatenate(pool))[: config.sample]
+    pooled = np.concatenate(pool)
+    return pooled[np.argsort(scramble(lots[pooled]), kind="stable")[: config.sample]]
+
+
+def judged_sample(votes: Mapping[int, float], rows: int) -> np.ndarray:
+    if max(votes) >= rows:
+        raise KgdistError(f"the answers name row {max(votes)} of {rows}; use the inputs that made the sheet")
+    return np.array(sorted(votes))
 
 
 def most_informative(
@@ -38,14 +48,8 @@ def most_informative(
     rank = np.argsort(_best_first(scores[sample]), axis=1).sum(0)
     if votes is None:
         return sample[np.argsort(rank, kind="stable")[:rows]]
-    if unknown := set(votes) - set(sample.tolist()):
-        raise KgdistError(
-            f"the answers name row {min(unknown)}, which is not in the judges' sample; "
-            "use the inputs, seed and settings that made the sheet"
-        )
-    share = np.array([votes.get(row, -1.0) for row in sample.tolist()])
-    best = np.lexsort((rank, -share))[:rows]
-    return sample[best[share[best] >= 0]]
+    share = np.array([votes[row] for row in sample.tolist()])
+    return sample[np.lexsort((rank, -share))[:rows]]
 
 
 def sheet_id(number: int, row: Conversation) -> str:
@@ -61,10 +65,10 @@ def selection_sheet(rows: Iterable[tuple[int, Conversation]]) -> bytes:
     return sheet_bytes(("id", "entities", "context", "response", "actionable"), cells)
 
 
-def read_votes(patterns: Sequence[str | Path]) -> tuple[dict[int, float], dict[str, str]]:
+def read_votes(patterns: Sequence[str | Path], encoding: str) -> tuple[dict[int, float], dict[str, str]]:
     """By row number, the share of yes answers; and where each id stands, for checking it against the sample."""
     answers, places = defaultdict(list), {}
-    for _, where, cells in read_sheet(patterns, ("id", "actionable")):
+    for _, where, cells in read_sheet(patterns, encoding, ("id", "actionable")):
         number = cells["id"].removeprefix("row").partition("-")[0]
         if not number.isdecimal():
             raise KgdistError(f"{where}: unknown id {cells['id']!r}")

@@ -11,26 +11,33 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 import safetensors.numpy
+from msgspec.structs import replace
 
+from kgdist import files
 from kgdist.config import Config, Corpus, TokenizerConfig
 from kgdist.data.dataset import FACTS, TOKENIZER
 from kgdist.data.examples import Examples, Ragged, encode_rows
+from kgdist.data.hashing import scramble
 from kgdist.data.shards import BLOCK_EXAMPLES, write_shard
 from kgdist.data.tokenizer import UNK, Tokenizer
 from kgdist.files import write_bytes
 from kgdist.inputs.readers import Chunk
-from kgdist.knowledge.grounding import Grounder
+from kgdist.knowledge.grounding import Grounder, Subjects
 from kgdist.knowledge.index import FactIndex
 from kgdist.knowledge.informativeness import Informativeness
 from kgdist.knowledge.linking import Linker
+from kgdist.knowledge.store import FactStore
+from kgdist.knowledge.stored import Stored
 from kgdist.preparing.holdout import TRAINING_INPUTS, Fate, Links
-from kgdist.preparing.rowkeys import RowKeys, scramble
+from kgdist.preparing.rowkeys import RowKeys
 from kgdist.records import Conversation
+from kgdist.text import entity_key
 
 T = TypeVar("T")
 Tally = dict[str, int]
 
 CONVERSATIONS = ("general", "train", "dev", "test")
+GOLD_ROWS, GOLD_RECALL = "rows with gold facts", "sum of their recalls, in millionths"
 CORPUS_OF: dict[str, Corpus] = {"general": "general", "train": "grounded"}
 
 
@@ -90,6 +97,11 @@ class Workspace:
     def path(self, kind: str, name: int | str) -> Path:
         return self.folder / kind / str(name)
 
+    def keep(self, name: str, value: Stored) -> None:
+        files.remove(self.path("facts", name))
+        with files.staged(self.path("facts", name)) as folder:
+            value.save(folder)
+
     def rows(self, piece: Piece) -> list[Conversation]:
         return msgspec.msgpack.decode(self.path("rows", piece.number).read_bytes(), type=list[Conversation])
 
@@ -104,22 +116,42 @@ class Workspace:
 
 
 @functools.lru_cache(maxsize=1)
-def grounder_of(space: Workspace) -> Grounder:
-    return Grounder(FactIndex.load(space.out / FACTS), space.config.knowledge)
+def subjects_of(space: Workspace) -> Subjects:
+    """Linking comes before the vocabulary, and so before the facts are cut to fit it and indexed."""
+    ordinary = frozenset(space.path("facts", "ordinary").read_text("utf-8").split())
+    return Subjects(FactStore.load(space.path("facts", "store")), space.config.knowledge, ordinary)
 
 
 @functools.lru_cache(maxsize=1)
 def _scorer_of(space: Workspace) -> Informativeness:
-    return Informativeness(grounder_of(space).index)
+    return Informativeness.load(space.path("facts", "informativeness"))
 
 
 @functools.lru_cache(maxsize=1)
-def _tokenizer_of(space: Workspace, config: TokenizerConfig) -> Tokenizer:
+def tokenizer_of(space: Workspace, config: TokenizerConfig) -> Tokenizer:
     return Tokenizer((space.out / TOKENIZER).read_bytes(), config)
 
 
-def _drop_reason(row: Conversation, name: str, space: Workspace, notes: Counter[str]) -> str | None:
-    """Link a grounded row, and say why a training row cannot be used. Given dev and test rows all stay."""
+@functools.lru_cache(maxsize=1)
+def grounder_of(space: Workspace, config: TokenizerConfig) -> Grounder:
+    knowledge = space.config.knowledge
+    return Grounder(
+        FactIndex.load(space.out / FACTS, knowledge), subjects_of(space), tokenizer_of(space, config).fits_fact
+    )
+
+
+def gold_notes(grounder: Grounder, rows: Sequence[Conversation]) -> Tally:
+    """Counts that add up over pieces. Each row's recall is in millionths."""
+    counts = [grounder.gold_counts(row) for row in rows if row.gold_facts]
+    by_row = [(1, found, gold, round(1e6 * found / gold)) for found, gold in counts]
+    return dict(zip((GOLD_ROWS, "gold facts retrieved", "gold facts", GOLD_RECALL), map(sum, zip(*by_row))))
+
+
+def _drop_reason(row: Conversation, name: str, space: Workspace, notes: Counter[str], links: list[list[int]]) -> str:
+    """Say why a training row cannot be used, or else add a grounded row's entities to `links`.
+
+    Given dev and test rows all stay.
+    """
     rules, training = space.config.prepare, name in TRAINING_INPUTS
     if not row.response and row.references:
         row.response = row.references[0]
@@ -128,23 +160,25 @@ def _drop_reason(row: Conversation, name: str, space: Workspace, notes: Counter[
     if training and (not row.response or row.response.isspace()):
         return "blank response"
     if name == "general":
-        row.entities = row.facts = None
-        return None
-    grounder = grounder_of(space)
-    if training and rules.drop_entity_authors and row.author and grounder.linker.knows_handle(row.author):
+        row.entities = row.facts = row.gold_facts = None
+        return ""
+    subjects = subjects_of(space)
+    if training and rules.drop_entity_authors and row.author and subjects.linker.knows_handle(row.author):
         return "written by a known handle"
-    named, row.entities = row.entities, grounder.names(grounder.entities(row))
-    if not row.entities and not row.facts:
-        if training and rules.require_link:
-            return "no entity with facts"
-        notes["naming an entity without facts" if named else "linked to no entity"] += 1
-    else:
+    entities = subjects.entities(row)
+    if row.entities is None and not row.facts:
+        notes["linked by the context" if entities else "linked to no entity"] += 1
+    if entities or row.facts:
         notes["with facts"] += 1
-    return None
+    elif training and rules.require_link:
+        return "no entity with facts"
+    elif row.entities:
+        notes["naming an entity without facts"] += 1
+    links.append(entities[: space.config.knowledge.top_k])
+    return ""
 
 
-def _link_arrays(rows: list[Conversation], space: Workspace) -> dict[str, np.ndarray]:
-    entities = [grounder_of(space).entities(row) for row in rows]
+def _link_arrays(rows: list[Conversation], entities: list[list[int]], space: Workspace) -> dict[str, np.ndarray]:
     scores = np.full((len(rows), 2), (np.inf, 0.0))
     if space.config.holdout.method == "informative":
         for number, (row, linked) in enumerate(zip(rows, entities)):
@@ -164,16 +198,16 @@ def survey(space: Workspace, job: tuple[int, tuple[str, Chunk]]) -> Piece:
     def work() -> Piece:
         dropped: Counter[str] = Counter()
         notes: Counter[str] = Counter()
-        rows = []
+        rows, links = [], list[list[int]]()
         for row in chunk.rows():
-            if reason := _drop_reason(row, name, space, notes):
+            if reason := _drop_reason(row, name, space, notes, links):
                 dropped[reason] += 1
             else:
                 rows.append(row)
-        keys = RowKeys.of(rows)
+        keys = RowKeys.of(rows, f"{name} {chunk.path}")
         arrays = {"turns": keys.turns.values, "lengths": keys.turns.lengths, "dialogue_ids": keys.dialogue_ids}
         if name != "general":
-            arrays |= _link_arrays(rows, space)
+            arrays |= _link_arrays(rows, links, space)
         write_bytes(space.path("rows", number), msgspec.msgpack.encode(rows))
         write_bytes(space.path("keys", number), safetensors.numpy.save(arrays))
         return Piece(number, name, len(rows), dropped, notes)
@@ -196,12 +230,13 @@ def apply_split(space: Workspace, word_share: float, unseen: list[int], sample: 
         else:
             fates = np.full(len(rows), Fate[piece.input.upper()], np.int8)
         if unseen:
-            names = grounder_of(space).index.names
-            linker = Linker((name, entity) for entity in unseen for name in names[entity])
-            held = {names[entity][0] for entity in unseen}
+            names = subjects_of(space).store.names
+            linker = Linker(((name, entity) for entity in unseen for name in names[entity]), forgiving=True)
+            held = {entity_key(names[entity][0]) for entity in unseen}
             for number in np.flatnonzero(fates == Fate.TRAIN):
                 row = rows[number]
-                if held.intersection(row.entities or ()) or linker.link([*row.context, row.response or ""]):
+                given = map(entity_key, row.entities or ())
+                if held.intersection(given) or any(map(linker.mentions, [*row.context, row.response or ""])):
                     fates[number] = Fate.UNSEEN_ENTITY
         kept = np.flatnonzero(fates == Fate.TRAIN)
         words: Counter[str] = Counter()
@@ -212,30 +247,36 @@ def apply_split(space: Workspace, word_share: float, unseen: list[int], sample: 
         write_bytes(space.path("words", piece.number), msgspec.msgpack.encode(words))
         write_bytes(space.path("kept", piece.number), array_bytes(kept))
 
-        def grounded(number: int) -> Conversation:
-            return rows[number] if piece.input == "general" else grounder_of(space).ground(rows[number])
+        def with_entities(row: Conversation) -> Conversation:
+            return replace(row, entities=subjects_of(space).names(subjects_of(space).entities(row)))
 
         return SplitPiece(
             np.bincount(fates, minlength=len(Fate)).tolist(),
-            {int(fate): list(map(grounded, np.flatnonzero(fates == fate).tolist())) for fate in (Fate.DEV, Fate.TEST)},
-            [(n, rows[n - piece.first]) for n in sample if piece.input == "train" and 0 <= n - piece.first < len(rows)],
+            {int(fate): [rows[n] for n in np.flatnonzero(fates == fate)] for fate in (Fate.DEV, Fate.TEST)},
+            [
+                (n, with_entities(rows[n - piece.first]))
+                for n in sample
+                if piece.input == "train" and 0 <= n - piece.first < len(rows)
+            ],
         )
 
     return space.once(f"split-{piece.number}", SplitPiece, work)
 
 
-def encode(space: Workspace, tokenizer_config: TokenizerConfig, job: tuple[Piece, int]) -> Encoded:
+def encode(space: Workspace, tokenizer_config: TokenizerConfig, unseen: list[int], job: tuple[Piece, int]) -> Encoded:
     """Retrieve facts, tokenise, and deal the rows out to the shards at random: the first half of the shuffle."""
     piece, shards = job
 
     def work() -> Encoded:
         kept, everything = np.load(space.path("kept", piece.number)), space.rows(piece)
         rows = [everything[number] for number in kept.tolist()]
+        notes: Tally = {}
         if piece.input != "general":
-            rows = list(map(grounder_of(space).ground, rows))
+            rows = grounder_of(space, tokenizer_config).ground_all(rows, frozenset(unseen))
+            notes = gold_notes(grounder_of(space, tokenizer_config), rows)
         cuts: Counter[str] = Counter()
-        examples = encode_rows(rows, _tokenizer_of(space, tokenizer_config), cuts)
-        notes = {f"truncated {name}": count for name, count in cuts.items()}
+        examples = encode_rows(rows, tokenizer_of(space, tokenizer_config), cuts)
+        notes |= {f"truncated {name}": count for name, count in cuts.items()}
         notes |= {
             "target tokens": len(examples.target.values),
             "unknown target tokens": int((examples.target.values == UNK).sum()),

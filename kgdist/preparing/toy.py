@@ -8,6 +8,7 @@ import itertools
 import random
 from pathlib import Path
 
+from kgdist.errors import KgdistError
 from kgdist.files import json_lines, write_bytes
 from kgdist.records import Conversation, Fact
 
@@ -57,6 +58,9 @@ def write_toy_corpus(folder: Path, venues: int = 1500, seed: int = 0) -> dict[st
     for person, pastime, day, time in itertools.product(_PEOPLE, _PASTIMES, _DAYS, _TIMES):
         response = rng.choice([f"{pastime} on {day} sounds like fun", f"i hope you enjoy your {time} of {pastime}"])
         rows["general"].append(Conversation(["any plans ?", f"i go {pastime} with {person} on {day} {time}"], response))
-    for name, content in rows.items():
-        write_bytes(folder / f"{name}.jsonl", json_lines(content))
+    contents = {folder / f"{name}.jsonl": json_lines(content) for name, content in rows.items()}
+    if taken := [path for path, content in contents.items() if path.exists() and path.read_bytes() != content]:
+        raise KgdistError(f"{taken[0]} is not the toy corpus, and is never replaced; choose another --out")
+    for path, content in contents.items():
+        write_bytes(path, content)
     return {name: [str(folder / f"{name}.jsonl")] for name in rows}

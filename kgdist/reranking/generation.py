@@ -14,18 +14,19 @@ from kgdist.data.dataset import Dataset
 from kgdist.data.examples import encode_rows
 from kgdist.decoding.finished import Finished
 from kgdist.decoding.search import Searcher
-from kgdist.evaluation.perplexity import apply_control
+from kgdist.evaluation.controls import KEEP_TRUE_FACTS, apply_control
+from kgdist.files import fingerprint
 from kgdist.models.export import Export, load_export
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
 from kgdist.reranking.nbest import Header, Hypothesis, NBestRow, read_header, read_rows
-from kgdist.reranking.parts import PartedFile
+from kgdist.reranking.writing import NBestWriter, nbest_output
 from kgdist.text import count_words
 
 _HYPOTHESES_AT_ONCE = 800
 
 
-def n_best_row(row: Conversation, found: Sequence[Finished]) -> NBestRow:
+def n_best_row(row: Conversation, found: Sequence[Finished], decline_above: float = 1.0) -> NBestRow:
     hypotheses = [Hypothesis(one.text, one.log_prob, count_words(one.text)) for one in found]
     return NBestRow(
         "" if row.id is None else row.id,
@@ -34,6 +35,7 @@ def n_best_row(row: Conversation, found: Sequence[Finished]) -> NBestRow:
         row.entities or [],
         row.facts or [],
         hypotheses,
+        declined=found[0].declining > decline_above,
     )
 
 
@@ -62,12 +64,15 @@ def load_on_this_rank(path: str, reverse: bool) -> Export:
 
 def generate(config: Config) -> bool:
     """Search `split` of `paths.data` into `paths.out`. Returns whether the file is whole yet."""
+    output = nbest_output(config.paths.out, config.overwrite)
     dataset, export = Dataset(config.paths.data), load_on_this_rank(config.paths.model, reverse=False)
+    export.note_other_data(dataset)
     reverse = load_on_this_rank(config.paths.reverse, reverse=True) if config.paths.reverse else None
     corpus = dataset.main_corpus(config.corpus)
     rows = dataset.rows(corpus, config.split)
-    shown = apply_control(rows, config.control, config.seed)  # the file keeps the true facts, for evaluation
-    searcher = Searcher(export.model, export.tokenizer, config.decode, config.seed)
+    shown = export.fitted(apply_control(rows, config.control, config.seed, dataset.manifest.knowledge.language))
+    listed = rows if config.control in KEEP_TRUE_FACTS else shown
+    searcher = Searcher(export.model, export.tokenizer, export.card.decoding(config.decode), config.seed)
     header = Header(
         edition=config.edition,
         rows=len(rows),
@@ -84,19 +89,24 @@ def generate(config: Config) -> bool:
     def work(spans: list[range]) -> Iterator[NBestRow]:
         found = searcher.search_parts(shown[span.start : span.stop] for span in spans)
         for span in spans:
-            lists = map(n_best_row, rows[span.start : span.stop], found)
+            lists = map(
+                n_best_row, listed[span.start : span.stop], found, itertools.repeat(config.decode.decline_above)
+            )
             yield from with_reverse_scores(reverse, lists) if reverse else lists
 
-    return PartedFile(Path(config.paths.out), header, config.decode.part_size, config.overwrite).make(work)
+    return NBestWriter(output, header, config.decode.part_size).make(work)
+
+
+def _without_reverse_scores(row: NBestRow) -> str:
+    return fingerprint(replace(row, hypotheses=[replace(one, reverse_log_prob=None) for one in row.hypotheses]))
 
 
 def rescore(config: Config) -> bool:
     """Copy `paths.nbest` to `paths.out` with the scores of the reverse model `paths.model`."""
-    path = Path(config.paths.nbest)
+    path, output = Path(config.paths.nbest), nbest_output(config.paths.out, config.overwrite)
     header, reverse = read_header(path), load_on_this_rank(config.paths.model, reverse=True)
     numbered = enumerate(read_rows(path))
-    for _ in read_rows(path):  # find a damaged file before hours are spent on it
-        pass
+    given = list(map(_without_reverse_scores, read_rows(path)))  # it also finds damage before hours are spent
 
     def work(spans: list[range]) -> Iterator[NBestRow]:
         for span in spans:
@@ -104,4 +114,7 @@ def rescore(config: Config) -> bool:
             yield from with_reverse_scores(reverse, itertools.islice(own, len(span)))
 
     header = replace(header, reverse=reverse.fingerprint)
-    return PartedFile(Path(config.paths.out), header, config.decode.part_size, config.overwrite).make(work)
+    writer = NBestWriter(
+        output, header, config.decode.part_size, lambda n, row: given[n : n + 1] == [_without_reverse_scores(row)]
+    )
+    return writer.make(work)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from kgdist.config import EvaluateConfig
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bleu import Bleu, bleu_of
-from kgdist.reranking.nbest import NBestRow, read_header, read_rows
+from kgdist.reranking.nbest import Hypothesis, NBestRow, read_header, read_rows
 from kgdist.reranking.rerank import Weights
 
 _RANDOM_DIRECTIONS = 2
@@ -113,6 +114,8 @@ def tune(nbest: Path, config: EvaluateConfig, seed: int = 0) -> Weights:
         raise KgdistError(f"{nbest} holds the test split; tune on lists made with --split dev")
     if not (rows := [row for row in read_rows(nbest) if row.references]):
         raise KgdistError(f"no row of {nbest} has a reference to tune against")
+    fallback = [Hypothesis(header.decode.fallback, 0.0, 0)]
+    rows = [replace(row, hypotheses=fallback) if row.declined else row for row in rows]
     bleu = Bleu(config.tokenizer, [row.references for row in rows])
     score, (lambda_, gamma) = optimise(Lists(rows, bleu), bool(header.reverse), config.restarts, seed)
     return Weights(

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from kgdist.cluster.parts import parts_folder, parts_record
+from kgdist.compression import decompressed
 from kgdist.config import EDITION, DecodeConfig
 from kgdist.errors import KgdistError
 from kgdist.formats import Versioned, decode_versioned
@@ -26,6 +28,7 @@ class NBestRow(msgspec.Struct):
     entities: list[str]
     facts: list[str]
     hypotheses: list[Hypothesis]
+    declined: bool = False  # its reply is then `decode.fallback`, whatever the hypotheses
 
 
 class Header(Versioned, kw_only=True):
@@ -45,18 +48,9 @@ class Header(Versioned, kw_only=True):
     reverse: str = ""
 
 
-def parts_folder(path: Path) -> Path:
-    return path.with_name(f"{path.name}.parts")
-
-
-def parts_record(path: Path) -> Path:
-    """The header of a file that is still in parts."""
-    return parts_folder(path) / "header.json"
-
-
 def stored_edition(path: Path) -> int:
     """That of the lists, whole or begun, at this path."""
-    for begun in (path, parts_record(path)):
+    for begun in (path, parts_record(path)) if path.name else ():
         with contextlib.suppress(KgdistError):
             return read_header(begun).edition
     return EDITION
@@ -64,12 +58,12 @@ def stored_edition(path: Path) -> int:
 
 def read_header(path: Path) -> Header:
     if not path.is_file():
-        if parts_folder(path).is_dir():
+        if path.name and parts_record(path).is_file():
             raise KgdistError(
                 f"{path} is unfinished: parts are missing from {parts_folder(path)}; run its command again"
             )
         raise KgdistError(f"{path}: no such N-best file")
-    with path.open("rb") as file:
+    with decompressed(path) as file:
         return decode_versioned(file.readline(1 << 20), Header, path)
 
 
@@ -86,7 +80,7 @@ def parse_row(line: bytes, where: str) -> NBestRow:
 def read_rows(path: Path) -> Iterator[NBestRow]:
     """A file with rows missing is an error, raised at its end."""
     expected, rows = read_header(path).rows, 0
-    with path.open("rb") as file:
+    with decompressed(path) as file:
         file.readline()
         for number, line in enumerate(file, 2):
             if not line.isspace():

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from kgdist.compression import read_bytes
 from kgdist.errors import KgdistError
 from kgdist.formats import Versioned, decode_versioned
 from kgdist.records import Reply
@@ -45,7 +46,7 @@ class Weights(Versioned, kw_only=True, forbid_unknown_fields=True):
 
 def read_weights(path: str | Path) -> Weights:
     """What `tune` wrote, or just `{"lambda": ..., "gamma": ...}`."""
-    content = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
+    content = read_bytes(Path(path)).removeprefix(b"\xef\xbb\xbf")
     if b'"format"' in content:
         return decode_versioned(content, Weights, Path(path))
     try:
@@ -54,9 +55,15 @@ def read_weights(path: str | Path) -> Weights:
         raise KgdistError(f"{path} is not a weights file: {error}") from None
 
 
-def reply_of(row: NBestRow, text: str) -> Reply:
+def reply_of(row: NBestRow, chosen: Hypothesis, fallback: str) -> Reply:
     return Reply(
-        id=row.id, context=row.context, reply=text, facts=row.facts, references=row.references, entities=row.entities
+        id=row.id,
+        context=row.context,
+        reply=fallback if row.declined else chosen.text,
+        facts=row.facts,
+        declined=row.declined,
+        references=row.references,
+        entities=row.entities,
     )
 
 
@@ -65,4 +72,4 @@ def rerank(nbest: Path, weights: Weights | None = None) -> list[Reply]:
     header = read_header(nbest)
     weights = weights or Weights(gamma=header.decode.length_bonus)
     weights.check(header.model, header.reverse, nbest)
-    return [reply_of(row, weights.choose(row).text) for row in read_rows(nbest)]
+    return [reply_of(row, weights.choose(row), header.decode.fallback) for row in read_rows(nbest)]

@@ -15,6 +15,7 @@ from kgdist.formats import Versioned, decode_versioned
 from kgdist.models.storage import load_tensors, save_tensors
 from kgdist.progress import notice
 from kgdist.training.engine import Engine
+from kgdist.training.run_folder import CHECKPOINT, own_files
 
 Exporter = Callable[[Mapping[str, Tensor], int], None]  # of the weights and their step
 _MODEL, _OPTIMIZER = "model/", "optimizer/"
@@ -24,13 +25,15 @@ class Progress(Versioned, kw_only=True):
     """All of a run's state but its tensors. The data's position and the random state follow from `step`."""
 
     format: str = "kgdist-checkpoint"
-    version: int = 1
+    version: int = 2
     step: int = 0
     seconds: float = 0.0
     best_step: int = 0
     best_loss: float | None = None
     stale_validations: int = 0
     skipped_in_a_row: int = 0
+    decay_end: int = 0  # these two are the learning rate's `Schedule`
+    extension: tuple[int, int] = (0, 0)
     task_steps: dict[str, int] = {}  # noqa: RUF012 (msgspec copies defaults)
     loss_scaling: dict[str, Any] = {}  # noqa: RUF012
     log_sizes: dict[str, int] = {}  # noqa: RUF012
@@ -49,7 +52,7 @@ class Checkpoints:
         return self._folder / f"step-{step:09d}.safetensors"
 
     def _newest_first(self) -> list[Path]:
-        return sorted(self._folder.glob("step-*.safetensors"), reverse=True)
+        return own_files(self._folder.parent, CHECKPOINT)[::-1]
 
     def _snapshot(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Copies on the host. From a GPU they go to pinned buffers, which are slow to make and so are kept."""

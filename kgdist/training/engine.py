@@ -23,7 +23,6 @@ from kgdist.training.exchange import add_over_ranks
 from kgdist.training.gradients import Gradients
 from kgdist.training.optimizer import LossScale, RowOptimizer
 from kgdist.training.paths import StepPath
-from kgdist.training.schedule import learning_rate
 from kgdist.training.self_check import choose_path
 from kgdist.training.shares import Dealer
 
@@ -131,11 +130,11 @@ class Engine:
         self.path.update(self._passes.gradients)
         self._passes.gradients = None
 
-    def _set_learning_rate(self, step: int) -> float:
+    def _set_learning_rate(self, step: int, rate: float) -> float:
         if self._engine.lr_scheduler:
             self._engine.lr_scheduler.step(step - 1)
         else:
-            self._settings["lr"] = learning_rate(self._dealer.config, step)
+            self._settings["lr"] = rate
         self.optimizer.rate.fill_(self._settings["lr"])
         self.optimizer.betas = self._settings["betas"]
         return self._settings["lr"]
@@ -146,9 +145,12 @@ class Engine:
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(int(seeds.generate_state(1)[0]))
 
-    def train_on(self, number: int, shares: Sequence[Any], flags: Sequence[float] = ()) -> PendingOutcome:
-        """Start a step on what the path has prepared. `flags` are summed with the loss, so that ranks agree on them."""
-        rate, device = self._set_learning_rate(number), self._group.device
+    def train_on(self, number: int, rate: float, shares: Sequence[Any], flags: Sequence[float] = ()) -> PendingOutcome:
+        """Start a step on what the path has prepared. A DeepSpeed scheduler wins over `rate`.
+
+        `flags` are summed along with the loss, so that ranks agree on them.
+        """
+        rate, device = self._set_learning_rate(number, rate), self._group.device
         self._seed_dropout(number)
         loss = self._engine(shares)
         self._engine.backward(loss)

@@ -21,6 +21,7 @@ from kgdist.evaluation.perplexity import exp_or_inf
 from kgdist.progress import notice
 from kgdist.training.checkpoints import Progress
 from kgdist.training.engine import Outcome
+from kgdist.training.run_folder import EVENTS, own_files
 from kgdist.training.shares import Step
 from kgdist.training.validation import DevLoss, Sample
 
@@ -45,7 +46,7 @@ class Monitor:
         self._folder, self._config = folder, config
         (folder / "tensorboard").mkdir(exist_ok=True)
         self._sizes = dict(progress.log_sizes)
-        for path in [folder / METRICS, folder / VALIDATION, *folder.glob("tensorboard/events.out.tfevents.*")]:
+        for path in [folder / METRICS, folder / VALIDATION, *own_files(folder, EVENTS)]:
             if not (size := self._sizes.get(path.relative_to(folder).as_posix())):
                 path.unlink(missing_ok=True)
             elif path.exists() and path.stat().st_size > size:

@@ -1,7 +1,11 @@
 """A run's folder: what it was started with, and whether a command may continue it."""
 
+import contextlib
+import re
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from kgdist import files
 from kgdist.config import EDITION, Config, Variant, as_tree, differences
@@ -9,10 +13,16 @@ from kgdist.errors import KgdistError
 from kgdist.formats import Versioned, read_versioned
 
 RECORD = "run.json"
-_OWNED = ("checkpoints", "model", "tensorboard", "metrics.jsonl", "validation.jsonl", "config.json")
+CHECKPOINT, EVENTS = r"checkpoints/step-\d{9,}\.safetensors", r"tensorboard/events\.out\.tfevents\.\d+\.\d{9,}\.\d+"
+_DAMAGED, _WEIGHTS = r"checkpoints/step-\d{9,}\.damaged", r"model/model\.safetensors"
+_OTHERS = r"model/tokenizer\.model|(model/)?config\.json|(metrics|validation)\.jsonl"
+_OWN_FILES = (CHECKPOINT, _DAMAGED, _WEIGHTS, EVENTS, _OTHERS)
+_FOLDERS = ("checkpoints", "model", "tensorboard")
 # These say how long to train, how to lay out a batch, and what to write on the way; not what a step computes.
 CHANGEABLE = (
     "steps",
+    "epochs",
+    "min_steps",
     "max_minutes",
     "patience",
     "accumulation",
@@ -69,13 +79,38 @@ def fixed_settings(config: Config, name: str, variant: Variant, **others: Any) -
     return as_tree(_from_config(config) | {"variant": name, "variants": {"chosen": variant}} | others)
 
 
+def is_on_data(folder: Path, data: str) -> bool:
+    """False if the folder holds the results of a run on other data than that with this fingerprint."""
+    record = _record(folder)
+    return record is None or record.settings["data"] == data or not has_results(folder)
+
+
+def warm_started(folder: Path, parent: str) -> dict[str, Any] | None:
+    """The settings of a run that has checkpoints and began from this path, whatever is there now."""
+    record, written = _record(folder), folder / "config.json"
+    if not (record and written.is_file() and own_files(folder, CHECKPOINT)):
+        return None
+    began_from = msgspec.json.decode(written.read_bytes())["paths"]["init_from"]
+    return record.settings if began_from and Path(began_from).resolve() == Path(parent).resolve() else None
+
+
+def own_files(folder: Path, *patterns: str) -> list[Path]:
+    """What a run has written, by name, in order. Whatever else lies in its folder is the user's."""
+    own = re.compile("|".join(patterns or _OWN_FILES))
+    found = (path for inner in ("", *_FOLDERS) for path in (folder / inner).glob("*"))
+    return sorted(path for path in found if own.fullmatch(path.relative_to(folder).as_posix()))
+
+
 def has_results(folder: Path) -> bool:
-    return any(folder.glob("checkpoints/step-*")) or (folder / "model").exists()
+    return bool(own_files(folder, CHECKPOINT, _DAMAGED, _WEIGHTS))
 
 
 def clear_run(folder: Path) -> None:
-    for name in _OWNED:
-        files.discard(folder / name)
+    """The weights go first, so that a kill leaves no export that looks whole."""
+    for path in (*own_files(folder, _WEIGHTS), *own_files(folder)):
+        path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        (folder / "model").rmdir()
 
 
 def open_run(folder: Path, settings: dict[str, Any], config: Config) -> None:
@@ -84,8 +119,10 @@ def open_run(folder: Path, settings: dict[str, Any], config: Config) -> None:
     `overwrite` replaces only a different run. A requeued job repeats its flags, and must not start from zero.
     """
     if not (record := _record(folder)):
-        if taken := [name for name in _OWNED if (folder / name).exists()]:
-            raise KgdistError(f"{folder} is not a kgdist run, yet holds {taken[0]}; choose another --out")
+        if taken := own_files(folder) or [folder / name for name in _FOLDERS if (folder / name).is_file()]:
+            raise KgdistError(
+                f"{folder} is not a kgdist run, yet holds {taken[0].relative_to(folder)}; choose another --out"
+            )
     elif changed := differences(record.settings, settings):
         if not config.overwrite and has_results(folder):
             raise KgdistError(

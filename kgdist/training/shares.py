@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from kgdist.config import Mix, TrainConfig
+from kgdist.data.examples import Examples, Ragged
+from kgdist.data.hashing import scramble
 from kgdist.data.streams import Stream
 from kgdist.data.tokenizer import EOS
 from kgdist.models.batch import Sample, indices
 from kgdist.models.protocol import Batch, Model, Rows
+from kgdist.training.augmentation import Augmenter
 from kgdist.training.schedule import draw_tasks, sample_vocabulary
 
 # A global batch with more examples than one for so many words names much of the vocabulary. Finding out which
@@ -39,14 +42,18 @@ class Step:
     number: int  # from 1
     mix: Mix
     grounded: bool  # whether any example of the global batch has facts
-    tokens: int  # target tokens of the global batch
+    tokens: int  # target tokens of the global batch; a row that is taught to decline counts with its own
     shares: list[Share]  # this rank's, one for each accumulation
+
+
+def first_targets(stream: Stream) -> Ragged:
+    """The shards are shuffled, so these are a fair sample."""
+    return stream.select(0, min(stream.size, _COUNTED_EXAMPLES)).targets()
 
 
 def target_counts(streams: list[Stream], vocabulary: int) -> np.ndarray:
     """How often each token is a target, in the first examples of each stream."""
-    targets = [stream.select(0, min(stream.size, _COUNTED_EXAMPLES)).targets().append(EOS) for stream in streams]
-    return np.bincount(np.concatenate([own.values for own in targets]), minlength=vocabulary)
+    return np.bincount(Ragged.join(list(map(first_targets, streams))).append(EOS).values, minlength=vocabulary)
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ class Dealer:
     seed: int
     rank: int
     ranks: int
+    augmenter: Augmenter | None = None
 
     def steps(self, done: int, longest_first: bool) -> Iterator[Step]:
         draws = draw_tasks([stream.mix for stream in self.streams], self.seed, done)
@@ -71,21 +79,32 @@ class Dealer:
         selection = stream.select(earlier * config.batch_size, config.batch_size)
         lengths, grounded = selection.target_lengths(), selection.has_facts()
         tokens = int(lengths.sum()) + len(lengths)
-        sample = None
+        augmenter, sample = self.augmenter if stream.mix.task == "facts" else None, None
+
+        def read(places: np.ndarray) -> Examples:
+            examples = selection.examples(places)
+            return (
+                augmenter(examples, scramble(earlier * config.batch_size + places, self.seed))
+                if augmenter
+                else examples
+            )
+
         if 0 < config.softmax_samples < model.vocabulary:
-            needed = np.append(selection.targets().values, EOS)
+            needed = np.concatenate(
+                [selection.targets().values, [EOS], *([augmenter.new_targets] if augmenter else [])]
+            )
             sample = Sample(*sample_vocabulary(needed, model.vocabulary, config.softmax_samples, self.seed, number))
 
         by_length, batches = np.argsort(lengths.astype(np.uint16), kind="stable"), []
         for first in range(self.rank, passes, self.ranks):
-            examples = selection.examples(np.sort(by_length[first::passes]))
+            examples = read(np.sort(by_length[first::passes]))
             if longest_first:
                 examples = examples.take(np.argsort(-examples.source.lengths, kind="stable"))
             batches.append(model.lay_out(examples, grounded, sample))
 
         global_rows: Rows = {}
         if passes > 1 and model.table_rows(batches[0]) and config.batch_size * _WORDS_PER_EXAMPLE <= model.vocabulary:
-            global_rows = model.table_rows(model.lay_out(selection.examples(), grounded, sample))
+            global_rows = model.table_rows(model.lay_out(read(np.arange(len(lengths))), grounded, sample))
         shares = [
             Share(batch, torch.tensor(tokens), global_rows, self._places(batch, global_rows) if passes > 1 else {})
             for batch in batches

@@ -1,20 +1,34 @@
 """What a run starts from: a new model with its streams, and perhaps the weights of an earlier one."""
 
+import math
 from pathlib import Path
 
+import numpy as np
+
 from kgdist.cluster.identity import Identity
-from kgdist.config import Config, Variant
+from kgdist.config import USUAL_MAX_LENGTH, Config, Variant
 from kgdist.data.dataset import TOKENIZER, Dataset
 from kgdist.data.streams import Stream
+from kgdist.decoding.search import TOKENS_PER_WORD
 from kgdist.errors import KgdistError
 from kgdist.models.card import ModelCard
 from kgdist.models.export import load_export
 from kgdist.models.families import build_model
 from kgdist.models.protocol import Model
-from kgdist.training.shares import Dealer, target_counts
+from kgdist.training.augmentation import Augmenter
+from kgdist.training.shares import Dealer, first_targets, target_counts
 
 
-def model_card(config: Config, dataset: Dataset, name: str, variant: Variant) -> ModelCard:
+def _longest_reply(dataset: Dataset, streams: list[Stream]) -> int:
+    """In words: enough for all but one in a thousand training responses, or their tokens, and never below the usual."""
+    longest = [USUAL_MAX_LENGTH]
+    for targets in map(first_targets, streams):
+        words = np.bincount(targets.owners, dataset.tokenizer.starts_word[targets.values], len(targets))
+        longest.append(math.ceil(np.quantile(np.maximum(words, targets.lengths / TOKENS_PER_WORD), 0.999)))
+    return max(longest)
+
+
+def model_card(config: Config, dataset: Dataset, name: str, variant: Variant, streams: list[Stream]) -> ModelCard:
     manifest = dataset.manifest
     return ModelCard(
         variant=name,
@@ -25,7 +39,9 @@ def model_card(config: Config, dataset: Dataset, name: str, variant: Variant) ->
         knowledge=manifest.knowledge,
         tokenizer_checksum=manifest.files[TOKENIZER].checksum,
         length_bonus=config.decode.length_bonus,
+        max_length=config.decode.max_length or _longest_reply(dataset, streams),
         data=manifest.fingerprint,
+        ordinary_words=manifest.ordinary_words,
     )
 
 
@@ -40,10 +56,15 @@ def new_dealer(config: Config, dataset: Dataset, variant: Variant, me: Identity)
     streams = [Stream(dataset, mix, config.seed, config.model.reverse_target) for mix in variant.mix]
     model = build_model(config.model, vocabulary, variant.reads_facts)
     model.initialise(config.seed, target_counts(streams, vocabulary) if train.unigram_start else None)
-    return Dealer(model, streams, train, config.seed, me.rank, me.size)
+    vary = model.vary_share if train.vary_share is None else train.vary_share
+    decline = model.decline_share if train.decline_share is None else train.decline_share
+    augmenter = (
+        Augmenter(dataset.tokenizer, dataset.manifest.knowledge.language, vary, decline) if vary or decline else None
+    )
+    return Dealer(model, streams, train, config.seed, me.rank, me.size, augmenter)
 
 
-def warm_start(model: Model, parent: str, run: Path, dataset: Dataset) -> tuple[str, str]:
+def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: bool) -> tuple[str, str]:
     """Copy the weights that both models have. Returns the parent's fingerprint, and a note for the user."""
     start = load_export(parent)
     if start.path.resolve() in (run.resolve(), run.resolve() / "model"):
@@ -59,5 +80,7 @@ def warm_start(model: Model, parent: str, run: Path, dataset: Dataset) -> tuple[
             f"{start.path} has other sizes: model.hidden_size={sizes.hidden_size}, "
             f"model.embedding_size={sizes.vector_size}, model.layers={sizes.layers}, model.heads={sizes.heads}"
         )
+    if leader:
+        start.note_other_data(dataset)
     fresh = sorted({name.partition(".")[0] for name in model.load_state_dict(theirs, strict=False).missing_keys})
     return start.fingerprint, f"warm start from {start.path}" + (f"; new: {', '.join(fresh)}" if fresh else "")

@@ -14,7 +14,7 @@ from kgdist import files
 from kgdist.cluster import stop
 from kgdist.cluster.device import deterministic
 from kgdist.cluster.group import Group, explained_failures, join
-from kgdist.config import Config
+from kgdist.config import Config, as_tree, differences, updated
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError, Stopped
 from kgdist.evaluation.perplexity import exp_or_inf
@@ -22,14 +22,15 @@ from kgdist.kernels.forms import without_tf32
 from kgdist.models.card import WEIGHTS
 from kgdist.models.export import save_export
 from kgdist.models.storage import load_tensors
+from kgdist.outputs import require_writable
 from kgdist.progress import notice
 from kgdist.training.checkpoints import Checkpoints, Progress
 from kgdist.training.deepspeed_config import read_deepspeed_file
 from kgdist.training.engine import Engine, Outcome, PendingOutcome
 from kgdist.training.loader import read_ahead
 from kgdist.training.monitor import Monitor
-from kgdist.training.run_folder import clear_run, fixed_settings, has_results, open_run
-from kgdist.training.schedule import choose_variant
+from kgdist.training.run_folder import clear_run, fixed_settings, has_results, open_run, warm_started
+from kgdist.training.schedule import Schedule, choose_variant, passes_per_step, planned_steps, with_lengths
 from kgdist.training.shares import Step
 from kgdist.training.staging import stage
 from kgdist.training.start import model_card, new_dealer, warm_start
@@ -71,29 +72,37 @@ class _Started:
 
 class Trainer:
     def __init__(self, config: Config, group: Group, stack: contextlib.ExitStack) -> None:
-        self.config, self.group, self.folder = config, group, Path(config.paths.out)
-        train, self.dataset = config.train, Dataset(config.paths.data)
+        self.group, self.folder, self.dataset = group, Path(config.paths.out), Dataset(config.paths.data)
+        require_writable(self.folder)
         name, self.variant = choose_variant(config, self.dataset)
+        planned = planned_steps(config.train, self.variant, self.dataset)
+        train = with_lengths(config.train, planned)
+        self.config = config = updated(config, self.dataset.settings, {"train": as_tree(train)})  # as it really runs
+        self._last_step, self._validate_every = train.steps or 0, train.validate_every or 0
         for mix in self.variant.mix:
             self.dataset.shards(mix.corpus)
         if train.stage_to:
             self.dataset = stage(self.dataset, train.stage_to)
-        self.card = model_card(config, self.dataset, name, self.variant)
-        self._export = functools.partial(save_export, self.folder / "model", self.card, self.dataset.tokenizer)
         self.validator = Validator(self.dataset, self.variant, config, group)
         self.checkpoints = Checkpoints(self.folder / "checkpoints", train.keep_checkpoints)
         users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
         self.dealer = new_dealer(config, self.dataset, self.variant, group.me)
+        self.card = model_card(config, self.dataset, name, self.variant, self.dealer.streams)
+        self._export = functools.partial(save_export, self.folder / "model", self.card, self.dataset.tokenizer)
         self.engine = Engine(self.dealer, group, users)
-        start = ""
-        if config.paths.init_from:
-            start, note = warm_start(self.engine.model, config.paths.init_from, self.folder, self.dataset)
-            self._say(note)
         data, scheduler = self.dataset.manifest.fingerprint, users.passed_on.get("scheduler")
-        settings = fixed_settings(config, name, self.variant, data=data, init_from=start, scheduler=scheduler)
-        self.progress = group.on_leader(lambda: self._open(settings, stack))
-        if self.progress.step:
-            self.checkpoints.restore(self.engine, self.progress)
+        settings = fixed_settings(config, name, self.variant, data=data, init_from="", scheduler=scheduler)
+        # A run that continues needs nothing of its parent, which may have moved or trained on.
+        started = group.on_leader(lambda: warm_started(self.folder, config.paths.init_from))
+        continues = started is not None and not differences(started, settings | {"init_from": started["init_from"]})
+        parent = started["init_from"] if started and continues else self._warm_start()
+        progress = self.progress = group.on_leader(lambda: self._open(settings | {"init_from": parent}, stack))
+        if progress.step:
+            self.checkpoints.restore(self.engine, progress)
+        elif continues:
+            self._warm_start()
+        self.schedule = Schedule.of(train, planned, progress.step, progress.decay_end, progress.extension)
+        progress.decay_end, progress.extension = self.schedule.decay_end, self.schedule.extension
         self.monitor = (
             stack.enter_context(contextlib.closing(Monitor(self.folder, config, self.progress)))
             if group.leader
@@ -103,6 +112,14 @@ class Trainer:
     def _say(self, message: str) -> None:
         if self.group.leader:
             notice(message)
+
+    def _warm_start(self) -> str:
+        """The parent's fingerprint, or nothing."""
+        if not (parent := self.config.paths.init_from):
+            return ""
+        fingerprint, note = warm_start(self.engine.model, parent, self.folder, self.dataset, self.group.leader)
+        self._say(note)
+        return fingerprint
 
     def _open(self, settings: dict, stack: contextlib.ExitStack) -> Progress:
         stack.enter_context(files.locked(self.folder))
@@ -130,7 +147,7 @@ class Trainer:
     def _finished(self) -> bool:
         train, progress = self.config.train, self.progress
         return (
-            progress.step >= train.steps
+            progress.step >= self._last_step
             or 0 < train.patience <= progress.stale_validations
             or 0 < 60 * train.max_minutes <= progress.seconds
         )
@@ -145,6 +162,9 @@ class Trainer:
         size = sum(parameter.numel() for parameter in engine.model.parameters())
         verb = "finished at" if self._finished() else "resuming from" if progress.step else "starting at"
         self._say(f"{self.card.variant}, {size / 1e6:.1f}M parameters: {verb} step {progress.step}")
+        passes = passes_per_step(self.variant, self.dataset, self.config.train.batch_size).items()
+        made = ", ".join(f"{share * self._last_step:.3g} over {stream}" for stream, share in passes)
+        self._say(f"{self._last_step:,} steps make these passes: {made}")
         self._say(f"steps take {engine.path_note}")
         with without_tf32(self.group.device) if engine.precision == "fp32" else contextlib.nullcontext():
             self._loop()
@@ -155,7 +175,7 @@ class Trainer:
 
     def _loop(self) -> None:
         """On the tuned path a step is read only once the next is on its way, so the device never waits for the host."""
-        train, path, leader = self.config.train, self.engine.path, self.group.leader
+        path, leader = self.engine.path, self.group.leader
         steps = ((step, path.prepare(step)) for step in self.dealer.steps(self.progress.step, path.tuned))
         self._agreed, self._saved_at, self._read_at = _Agreed(), self.progress.seconds, time.monotonic()
         origin, started = self._read_at - self.progress.seconds, deque[_Started]()
@@ -165,10 +185,11 @@ class Trainer:
                 step, shares = next(ready)
                 waited = time.monotonic() - began
                 own = _Agreed((began - origin) * leader, self.checkpoints.failed, stop.requested())
-                started.append(_Started(step, waited, self.engine.train_on(step.number, shares, own.flags())))
+                outcome = self.engine.train_on(step.number, self.schedule.rate(step.number), shares, own.flags())
+                started.append(_Started(step, waited, outcome))
                 if len(started) > path.tuned:
                     self._read(started.popleft())
-                planned = step.number % train.validate_every == 0 or step.number >= train.steps
+                planned = step.number % self._validate_every == 0 or step.number >= self._last_step
                 unplanned = self._agreed.signal or self._agreed.save_failed or self._finished()
                 if planned or unplanned or self._checkpoint_due(step.number):
                     while started:
@@ -189,7 +210,7 @@ class Trainer:
         progress, signal = self.progress, self._agreed.signal
         if self._agreed.save_failed:
             self.group.on_leader(self.checkpoints.wait)
-        scheduled = progress.step % self.config.train.validate_every == 0
+        scheduled = progress.step % self._validate_every == 0
         improved = (scheduled or self._finished()) and self._validate(scheduled)
         last = bool(signal) or self._finished()
         # While steps are being skipped, the last checkpoint is the last state known to be good.

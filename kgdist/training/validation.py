@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 from torch import nn
 
 from kgdist.cluster.group import Group
@@ -80,8 +81,6 @@ class Validator:
             found = list(
                 Searcher(model, self._tokenizer, DecodeConfig(method="greedy", precision="fp32")).search(self._shown)
             )
-            answered = [
-                Conversation(row.context, best[0].text, facts=row.facts) for row, best in zip(self._shown, found)
-            ]
+            answered = [replace(row, response=best[0].text) for row, best in zip(self._shown, found)]
             weights = model.fact_weights(encode_rows(answered, self._tokenizer))
         return [Sample(row, best[0].text, own) for row, best, own in zip(self._shown, found, weights)]

@@ -3,12 +3,24 @@
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kgdist.api import Fact, KgdistError, Responder
+from kgdist.api import Conversation, Fact, KgdistError, Responder
 from kgdist.knowledge import fact_cache
-from tests.helpers import kgdist, read_rows, run, write_rows
+from tests.helpers import kgdist, numbered, prepared, read_rows, run, write_rows
+
+DENSE = {"knowledge.retriever": "dense", "knowledge.top_k": 1}
+
+
+def dense_or_skip(build):
+    try:
+        return build()
+    except KgdistError as error:
+        if "knowledge.encoder: cannot load" not in str(error) or os.environ.get("KGDIST_REQUIRE_MODELS"):
+            raise
+        pytest.skip(f"for want of a network: {error}")
 
 
 def facts(dish, name="Zed's"):
@@ -91,7 +103,7 @@ def test_the_cached_index_follows_the_file_and_survives_damage(models, tmp_path,
         return "indexing" in capsys.readouterr().err
 
     assert [use("curry"), use("curry"), use("sushi")] == [True, False, True]
-    for path in tmp_path.glob("kgdist/*/term.npy"):
+    for path in tmp_path.glob("kgdist/*/key.npy"):
         os.truncate(path, 10)
     assert use("sushi")
 
@@ -107,3 +119,48 @@ def test_a_damaged_export_is_named(models, tmp_path, name, damage):
 def test_an_empty_facts_file_is_named(models, tmp_path):
     with pytest.raises(KgdistError, match=r"facts\.jsonl is empty"):
         Responder(models("mtask"), write_rows(tmp_path / "facts.jsonl", []))
+
+
+@pytest.mark.parametrize("name", ["mtask-r", "copy"])
+def test_threads_may_share_a_responder(toy, models, name):
+    responder, contexts = (
+        Responder(models(name), toy.folder),
+        [row.context for row in toy.rows("grounded", "test")[:24]],
+    )
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(responder.reply, contexts)) == list(map(responder.reply, contexts))
+
+
+def test_half_an_emoji_is_dropped_and_a_wrong_type_is_named(models):
+    responder = Responder(models("copy"), [Fact("Zed\ud83d", "tea \udc00")])
+    assert responder.reply("Zed \ud83d") == responder.reply("Zed ")
+    assert next(responder.replies([Conversation(["Zed \ud83d"], id="\ud83d1")])).facts == ["tea"]
+    with pytest.raises(KgdistError, match="context"):
+        responder.reply([5])
+
+
+def test_dense_retrieval_needs_no_shared_word(models, tmp_path):
+    texts = {"Is the internet fast?": "The wifi kept dropping.", "Where can I leave my car?": "Parking is free."}
+    responder = dense_or_skip(
+        lambda: Responder(models("copy"), [Fact("Zed", text) for text in texts.values()], settings=DENSE)
+    )
+    rows = [{"context": ["Zed", question], "response": "ok"} for question in texts]
+    facts = [{"entity": "Zed", "text": text} for text in texts.values()]
+    data = prepared(tmp_path, DENSE, train=numbered(9), dev=rows[:1], test=rows[1:], facts=facts)
+    assert [row.facts for split in ("dev", "test") for row in data.rows("grounded", split)] == [
+        [x] for x in texts.values()
+    ]
+    for question, fact in texts.items():
+        assert responder.reply(question).facts == responder.reply(question, facts=texts.values()).facts == [fact]
+
+
+def test_without_the_extra_dense_says_what_to_install(models):
+    program = f"""if True:
+        import sys
+        from kgdist.api import Responder
+        Responder({str(models("copy"))!r})
+        print("transformers" in sys.modules)
+        sys.modules["sentence_transformers"] = None
+        Responder({str(models("copy"))!r}, settings={DENSE})"""
+    done = run(sys.executable, "-c", program, ok=False)
+    assert (done.stdout, "[pretrained]" in done.stderr) == ("False\n", True)

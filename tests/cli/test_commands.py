@@ -31,7 +31,7 @@ def test_set_wins_over_the_file():
         ("train.steps=0", "train.steps"),
         ("model.dropout=nan", "model.dropout"),
         ("tokenizer.type=char", "choose from word, bpe, unigram"),
-        ("decode.min_length=40", "exceeds decode.max_length"),
+        ("decode={min_length=40, max_length=30}", "exceeds decode.max_length"),
         ("seed", "key=value"),
     ],
 )
@@ -89,6 +89,8 @@ def test_the_demo_ends_with_the_tables_and_a_second_call_redoes_nothing(tmp_path
         "mtask-rf",
         "copy",
         "wrong-facts",
+        "changed-facts",
+        "missing-facts",
         "constant",
         "top-fact",
     ]

@@ -91,7 +91,7 @@ def test_a_shortlist_searches_a_model_that_has_only_the_frequent_words_and_the_s
 
 def test_a_shortlist_of_subwords_keeps_the_single_characters():
     kept = {SUBWORDS.processor.id_to_piece(int(token)) for token in np.flatnonzero(SUBWORDS.frequent(0))}
-    assert kept == {"a", "b", "▁"}
+    assert kept == set("ab▁0123456789")
 
 
 def test_the_textbooks_search_finds_the_same_list():
@@ -177,7 +177,9 @@ def test_with_fixed_shapes_the_host_looks_only_every_few_steps(monkeypatch, copy
     class Looks(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             name = function.overloadpacket.__name__
-            by_mask = name.startswith("index") and any(getattr(x, "dtype", 0) == torch.bool for x in tree_leaves(args))
+            by_mask = name.startswith("index") and any(
+                getattr(x, "dtype", 0) == torch.bool for x in tree_leaves(args[1:2])
+            )
             if by_mask or name in ("_local_scalar_dense", "is_nonzero", "item", "nonzero", "masked_select", "equal"):
                 looks.append(len(steps))
             return function(*args, **kwargs or {})

@@ -79,3 +79,31 @@ def test_intervals_and_the_paired_test():
     assert evaluate(system(lambda n: n % 2), baseline=system(lambda n: n < 41)).against_baseline["bleu"].p_value > 0.5
     with pytest.raises(KgdistError, match="different rows"):
         evaluate(system(bool), baseline=system(bool)[::-1])
+
+
+def answer(text, facts=(), references=(), **fields):
+    return Reply(id=0, context=[], reply=text, facts=list(facts), references=list(references), **fields)
+
+
+def test_a_figure_rests_only_on_the_rows_that_can_give_it_and_says_how_many():
+    rows = [answer("call 55", ["it is 55"], ["call 55 or 7"]), *[answer("hi")] * 40, answer("pass", declined=True)]
+    figures = evaluate(rows)
+    assert (figures.faithfulness, figures.intervals["faithfulness"], figures.numbers_said) == (100, (100, 100), 1)
+    assert (figures.replies, figures.with_references, figures.number_recall, figures.number_precision) == (
+        42,
+        1,
+        50,
+        100,
+    )
+    assert figures.declined == pytest.approx(100 / 42)
+    assert evaluate(rows[1:]).knowledge_f1 is None
+
+
+def test_grounding_is_not_compared_with_a_baseline_that_has_no_facts():
+    compared = evaluate([answer("call 55", ["55"])] * 5, baseline=[answer("call 55")] * 5).against_baseline
+    assert set(compared) == {"length", "declined"}
+
+
+def test_numbers_are_compared_as_written():
+    said = [("102", "10²"), ("11", "1½"), ("12", "１２")]
+    assert [evaluate([answer(ours, [fact])]).faithfulness for ours, fact in said] == [0, 0, 100]

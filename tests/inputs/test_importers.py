@@ -59,7 +59,7 @@ def test_dstc7_there_and_back(tmp_path):
     )
     data = prepared(tmp_path, train=[rows[0] | {"response": "no"}], test=rows, facts=tmp_path / "out/facts.jsonl")
     first, second = data.rows("grounded", "test")
-    assert (first.context, first.facts) == (["owls hoot", "do they ?"], ["They hunt.", "Owls hoot."])
+    assert (first.context, first.facts) == (["owls hoot", "do they ?"], ["Owls hoot.", "They hunt."])
     assert (second.facts, second.all_references) == (["so"], [])
     replies = write_rows(tmp_path / "replies.jsonl", [{"id": "h2", "reply": "a\tb\nc"}, {"id": "h1", "reply": "yes"}])
     kgdist("submission", "--replies", replies, "--input", tmp_path / "convos.txt", "--out", tmp_path / "submission.txt")

@@ -126,7 +126,7 @@ def test_a_searchs_scores_equal_log_softmax(monkeypatch, device, form, dtype, sh
     monkeypatch.setattr(loss_cpu, "TILE_ELEMENTS", 1)
     torch.manual_seed(0)
     scores, expected, permitted = scored(device, dtype, 3, 4_200, shift)
-    ours = (scores.permitted() + scores.offsets[..., None])[..., :4_200], scores.end + scores.offsets
+    ours = (scores.permitted() + scores.offsets[..., None])[..., :4_200], scores.specials[..., EOS] + scores.offsets
     torch.testing.assert_close(ours, (permitted, expected[..., EOS]), atol=tolerance, rtol=0)
 
 

@@ -58,13 +58,17 @@ class CopyingReference:
 
     def cues(self, tokens, said):
         def run(place, steps):
-            """How many tokens before a place, three at most, are the last ones of the first so many said."""
-            longest = min(3, place, steps)
+            """How many tokens before a place, 16 at most, are the last ones of the first so many said."""
+            longest = min(16, place, steps)
             return max(n for n in range(longest + 1) if tokens[place - n : place] == said[steps - n : steps])
 
         places, steps = range(len(tokens)), range(1, len(said) + 1)
         covered = [any(run(place + 1, step) > 1 for step in steps) for place in places]
-        return torch.tensor([[run(place, len(said)) for place in places], covered], dtype=torch.float32)
+        runs = [run(place, len(said)) for place in places]
+        cues = [[min(own, 3) for own in runs], covered]
+        if self.config.long_runs:
+            cues += [[min(own, cap) * (own == max(runs)) for own in runs] for cap in (1, 3)]
+        return torch.tensor(cues, dtype=torch.float32)
 
     def scores(self, name, x, vectors, cues):
         queries = self.linear(f"{name}.query", x).view(-1, len(x) + len(cues))

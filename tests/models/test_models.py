@@ -22,7 +22,7 @@ def assert_gradients(model, gradients, expected):
 
 
 @pytest.mark.parametrize("facts", [True, False])
-@pytest.mark.parametrize("sizes", [{}, {"combine": "concat"}, {"layers": 1}, {"layers": 3}])
+@pytest.mark.parametrize("sizes", [{}, {"combine": "concat"}, {"layers": 1, "scale_attention": False}, {"layers": 3}])
 def test_the_papers_model_equals_the_textbooks(facts, sizes):
     model, examples = random_model(**sizes), random_examples(1, facts=facts)
     textbook, gradients = Textbook(model), gradients_of(model, model.batch(examples))
@@ -33,7 +33,7 @@ def test_the_papers_model_equals_the_textbooks(facts, sizes):
 
 
 @pytest.mark.parametrize("facts", [True, False])
-@pytest.mark.parametrize("sizes", [{}, {"layers": 1, "hops": 1, "heads": 3}])
+@pytest.mark.parametrize("sizes", [{}, {"layers": 1, "hops": 1, "heads": 3, "long_runs": False}])
 def test_the_copying_model_equals_its_reference(facts, sizes):
     model = random_model(copy=True, **sizes)
     examples = random_examples(1, count=12, vocabulary=8, facts=facts, lowest=4)  # with turns, and many runs

@@ -269,8 +269,8 @@ def test_the_papers_rules_and_selection(tmp_path):
     with pytest.raises(KgdistError, match="has been edited"):
         prepared(tmp_path / "scores", rules | {"overwrite": True}, train=rows, facts=facts, answers=in_place)
     in_place.rename(answers)
-    with pytest.raises(KgdistError, match="sample"):
-        prepared(tmp_path / "other", rules | {"seed": 5}, train=rows, facts=facts, answers=answers)
+    with pytest.raises(KgdistError, match="the sheet was made from other conversations"):
+        prepared(tmp_path / "other", rules, train=[rows[-1], *rows[1:100], rows[0]][::-1], facts=facts, answers=answers)
 
 
 def test_sorted_input_is_shuffled_across_the_whole_corpus(tmp_path):
@@ -279,3 +279,21 @@ def test_sorted_input_is_shuffled_across_the_whole_corpus(tmp_path):
     places = np.array([int(data.tokenizer.decode(block.target[n].tolist())[5:]) for n in range(len(block))])
     assert np.histogram(places, 4, (0, 1000))[0].min() > 10
     assert abs(np.corrcoef(places, np.arange(len(places)))[0, 1]) < 0.3
+
+
+def test_long_facts_are_indexed_in_pieces_and_recall_and_coverage_are_reported(tmp_path):
+    facts = [{"entity": "Zed", "text": text} for text in ("la la la la la call 01223 987654", "hot soup", "cold tea")]
+    rows = [*numbered(8, entities=["Zed"]), {"context": "Zed?", "response": "a"}, {"context": "Yak?", "response": "b"}]
+    test = [{"context": "Soup at Zed?", "response": "c", "gold_facts": ["hot soup", "cold tea"]}]
+    test += [{"context": "Can I call Zed?", "response": "d", "gold_facts": facts[0]["text"]}]
+    inputs = {"train": rows, "facts": facts, "test": test, "dev": numbered(1, 70)}
+    flags = [word for name, own in inputs.items() for word in (f"--{name}", write_rows(tmp_path / name, own))]
+    own = sets({"tokenizer.type": "word", "tokenizer.max_fact_tokens": 5, "knowledge.top_k": 1})
+    report = kgdist("prepare", *flags, "--out", tmp_path / "data", *own).stdout
+    assert [row["facts"] for row in read_rows(tmp_path / "data/grounded/test.jsonl")] == [
+        ["hot soup"],
+        ["call 01223 987654"],
+    ]
+    assert "link coverage: 50.0%" in report
+    assert "recall at 1 of the gold facts: 75.0%" in report
+    assert "truncated facts" not in report

@@ -202,3 +202,8 @@ def test_a_killed_job_does_not_redo_finished_parts(toy, models, tmp_path):
         r"(\d+) of (\d+) parts", drill_generate(models("mtask"), toy.folder, tmp_path, kills=2, seed=0)
     ).groups()
     assert int(left) <= int(total) - 2
+
+
+def test_tune_says_when_no_weights_give_any_bleu(tmp_path):
+    lists = write_lists(tmp_path / "lists", [NBestRow(0, ["q"], ["a b c d"], [], [], [Hypothesis("x y z w", -1.0, 4)])])
+    assert "mean nothing" in kgdist("tune", "--nbest", lists, "--out", tmp_path / "weights").stderr

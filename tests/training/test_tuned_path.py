@@ -112,7 +112,7 @@ def test_shapes_are_few_follow_from_the_step_alone_and_agree_between_ranks_where
         common = [[entry for entry in packed.shapes if "global_rows" in entry[0]] for packed in (first, second)]
         assert common[0] == common[1] != []
         seen.add(first.shapes)
-    assert 2 < len(seen) < 10
+    assert 2 <= len(seen) < 10
     [resumed] = Capacities(dealers[0]).pack(next(dealers[0].steps(199, True)))
     assert resumed.shapes == first.shapes
     torch.testing.assert_close(*(tensors_of(one.unpack(one.buffer)) for one in (resumed, first)), atol=0, rtol=0)

@@ -12,18 +12,21 @@ from kgdist.config import Config
 from kgdist.errors import KgdistError
 from kgdist.inputs import sources
 from kgdist.inputs.importers import dialogues, dstc
+from kgdist.outputs import Output, require_apart
 from kgdist.records import Conversation, Fact
 from kgdist.text import sentences
 
-# A reader yields conversations, facts, and for each thing that it leaves out, the reason.
-Reader = Callable[[Sequence[Path]], Iterator[Conversation | Fact | str]]
+# A reader takes files and their encoding. It yields conversations, facts, and the reason for each omission.
+Reader = Callable[[Sequence[Path], str], Iterator[Conversation | Fact | str]]
 READERS: dict[str, Reader] = {
     "dstc7": dstc.read_dstc7,
     "dstc9": dstc.read_knowledge_track,
+    "dstc10": dstc.read_knowledge_track,
     "dstc11": dstc.read_knowledge_track,
     "parlai": dialogues.read_parlai,
     "fbdialog": dialogues.read_parlai,
     "messages": dialogues.read_messages,
+    "sharegpt": dialogues.read_messages,
     "lines": dialogues.read_aligned,
 }
 
@@ -47,11 +50,13 @@ def convert(format_name: str, patterns: Sequence[str], config: Config) -> Import
         raise KgdistError(f"unknown format {format_name}; choose from {', '.join(READERS)}")
     paths, out = sources.expand(patterns), Path(config.paths.out)
     targets: dict[type, Path] = {Conversation: out / "conversations.jsonl", Fact: out / "facts.jsonl"}
+    outputs = {kind: Output(target, config.overwrite) for kind, target in targets.items()}
+    require_apart(targets.values(), paths)
     written: Counter[type] = Counter()
     left_out: Counter[str] = Counter()
     with files.scratch_folder(out) as scratch:
         with (scratch / "Conversation").open("wb") as conversations, (scratch / "Fact").open("wb") as facts:
-            for item in READERS[format_name.lower()](paths):
+            for item in READERS[format_name.lower()](paths, config.reader.encoding):
                 if isinstance(item, str):
                     left_out[item] += 1
                     continue
@@ -60,11 +65,11 @@ def convert(format_name: str, patterns: Sequence[str], config: Config) -> Import
                 written[type(item)] += len(rows)
         if not written[Conversation]:
             raise KgdistError(f"{', '.join(map(str, paths))}: no conversation found in the {format_name} format")
-        moves = [(scratch / kind.__name__, targets[kind]) for kind in targets if written[kind]]
-        for new, target in moves:
-            if target.exists() and not config.overwrite and files.checksum(target) != files.checksum(new):
-                raise KgdistError(f"{target} already holds something else; choose another --out, or pass --overwrite")
-        for new, target in moves:
-            with files.staged(target) as place:
-                new.rename(place)
+        moves = [(scratch / kind.__name__, outputs[kind]) for kind in written]
+        for new, output in moves:
+            if output.is_taken and files.checksum(output.path) != files.checksum(new):
+                output.require_replaceable()
+        for new, output in moves:
+            with files.staged(output.path) as place:
+                output.note(new.rename(place))
     return Imported({str(targets[kind]): count for kind, count in written.items()}, dict(left_out))

@@ -4,16 +4,19 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from kgdist.errors import KgdistError
-from kgdist.files import checksum
 from kgdist.inputs import sources
+from kgdist.inputs.json_rows import converted, json_rows
 from kgdist.records import MAX_TURNS, Conversation
 
-_NUMBERED = re.compile(r"(\d+) (.*)", re.DOTALL)
+_NUMBERED = re.compile(r"(\d{1,9}) (.*)", re.DOTALL)
 _PERSONAS = ("your persona:", "partner's persona:")
+_USERS, _ASSISTANTS = ("user", "human"), ("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing")
+_SOURCES_OF_FACTS = ("system", "developer", "tool", "function", "ipython", "observation")
 
 
 class _Dialogue:
@@ -47,28 +50,30 @@ def _unescape(text: str) -> str:
 
 
 def _parlai_fields(line: str, where: str) -> dict[str, str]:
-    """Either format's line as the fields of the `text:` format; `first` marks a numbered dialogue's start."""
+    """Either format's line as the fields of the `text:` format. A dialogue starts where `number` does not rise."""
     if numbered := _NUMBERED.fullmatch(line):
         text, _, rest = numbered[2].partition("\t")
-        return {"text": text, "labels": rest.partition("\t")[0], "first": "true" if numbered[1] == "1" else ""}
+        return {"text": text, "labels": rest.partition("\t")[0], "number": numbered[1]}
     fields = {key.strip(): value for key, _, value in (field.partition(":") for field in line.split("\t"))}
     if "text" not in fields:
         raise KgdistError(f"{where} is in neither of ParlAI's formats: it has no line number and no `text:` field")
+    fields.pop("number", None)
     return fields
 
 
-def read_parlai(paths: Sequence[Path]) -> Iterator[Conversation | str]:
+def read_parlai(paths: Sequence[Path], encoding: str) -> Iterator[Conversation | str]:
+    dialogues = (_Dialogue(f"episode-{number}") for number in itertools.count())
     for path in paths:
-        prefix = checksum(path)[:8]  # dialogue ids of different files never meet
-        dialogues = (_Dialogue(f"{prefix}-{number}") for number in itertools.count())
-        dialogue = next(dialogues)
-        for number, line in sources.lines(path):
+        dialogue, previous = next(dialogues), 0
+        for number, line in sources.lines(path, encoding):
             if not line.strip():
                 continue
             fields = _parlai_fields(line, f"{path}, line {number}")
-            if fields.get("first"):
-                yield from dialogue.close()
-                dialogue = next(dialogues)
+            if "number" in fields:
+                if int(fields["number"]) <= previous:
+                    yield from dialogue.close()
+                    dialogue = next(dialogues)
+                previous = int(fields["number"])
             for text in _unescape(fields["text"]).split("\n"):
                 if text.lower().startswith(_PERSONAS):
                     dialogue.facts.append(re.sub(f"(?i)^{_PERSONAS[0]}", "", text).strip())
@@ -90,47 +95,65 @@ class _Part(msgspec.Struct):
 
 
 class _Message(msgspec.Struct):
-    role: str
+    role: str = ""
     content: str | list[_Part] | None = None
-    weight: float = 1.0
+    weight: float | None = None
+    speaker: str = msgspec.field(default="", name="from")  # ShareGPT's words for the first two
+    value: str | None = None
 
 
 class _Chat(msgspec.Struct):
-    messages: list[_Message]
+    messages: list[_Message] | None = None
+    conversations: list[_Message] | None = None
+    system: str | None = None
+    prompt: str | list[_Message] | None = None
+    completion: str | list[_Message] | None = None
+
+    def turns(self) -> list[_Message]:
+        turns = [_Message("system", self.system)] if self.system else []
+        for role, said in (("user", self.prompt), ("assistant", self.completion)):
+            if not (self.messages or self.conversations):
+                turns += said if isinstance(said, list) else [_Message(role, said)]
+        return [*turns, *(self.messages or self.conversations or ())]
 
 
-def read_messages(paths: Sequence[Path]) -> Iterator[Conversation | str]:
+def is_chat(row: dict[str, Any]) -> bool:
+    return any(isinstance(row.get(name), list) for name in ("messages", "conversations", "completion"))
+
+
+def chat_rows(row: Any, name: str, where: str) -> Iterator[Conversation | str]:
     """Each assistant turn is a response. System and tool messages are the chat's own facts."""
-    for path in paths:
-        prefix = checksum(path)[:8]
-        numbered = ((number, line) for number, line in sources.lines(path) if line.strip())
-        for count, (number, line) in enumerate(numbered):
-            try:
-                chat = msgspec.json.decode(line, type=_Chat)
-            except msgspec.DecodeError as error:
-                raise KgdistError(f"{path}, line {number}: {error}") from None
-            dialogue = _Dialogue(f"{prefix}-{count}")
-            for message in chat.messages:
-                role, content = message.role.strip().lower(), message.content or ""
-                text = (content if isinstance(content, str) else " ".join(part.text for part in content)).strip()
-                if role not in ("user", "assistant", "system", "developer", "tool", "function"):
-                    raise KgdistError(f"{path}, line {number}: unknown role {message.role!r}")
-                if not text:
-                    yield "message without text"
-                elif role == "assistant" and message.weight:
-                    yield dialogue.answer([text])
-                elif role in ("user", "assistant"):
-                    dialogue.hear(text)
-                else:
-                    dialogue.facts.append(text)
-            yield from dialogue.close()
+    chat, dialogue = converted(row, _Chat, where), _Dialogue(name)
+    if not (is_chat(row) or "completion" in row):
+        raise KgdistError(f"{where} has no `messages`, `conversations`, or `prompt` and `completion`")
+    for message in chat.turns():
+        said_by, content = message.role or message.speaker, message.content or message.value or ""
+        text = (content if isinstance(content, str) else " ".join(part.text for part in content)).strip()
+        role = said_by.strip().lower()
+        if role not in (*_USERS, *_ASSISTANTS, *_SOURCES_OF_FACTS, "function_call"):
+            raise KgdistError(f"{where}: unknown role {said_by!r}")
+        if not text or role == "function_call":
+            yield "message without text"
+        elif role in _ASSISTANTS and message.weight != 0:
+            yield dialogue.answer([text])
+        elif role in _SOURCES_OF_FACTS:
+            dialogue.facts.append(text)
+        else:
+            dialogue.hear(text)
+    yield from dialogue.close()
 
 
-def read_aligned(paths: Sequence[Path]) -> Iterator[Conversation | str]:
+def read_messages(paths: Sequence[Path], encoding: str) -> Iterator[Conversation | str]:
+    rows = (entry for path in paths for entry in json_rows(path, encoding))
+    for number, (where, row) in enumerate(rows):
+        yield from chat_rows(row, f"chat-{number}", where)
+
+
+def read_aligned(paths: Sequence[Path], encoding: str) -> Iterator[Conversation | str]:
     """Line n of each file belongs to row n. Tabs separate a source's turns, and a row's facts."""
     if len(paths) not in (2, 3):
         raise KgdistError("lines takes a source file, a response file, and optionally a facts file")
-    for number, entries in enumerate(itertools.zip_longest(*map(sources.lines, paths)), 1):
+    for number, entries in enumerate(itertools.zip_longest(*(sources.lines(path, encoding) for path in paths)), 1):
         source, response, *facts = lines = [entry[1].strip() if entry else "" for entry in entries]
         if not any(lines):
             continue

@@ -9,9 +9,9 @@ from torch import Tensor
 from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples
 from kgdist.models.batch import Sample
-from kgdist.models.copying.attention import Copier, FactReader, TokenMemory
+from kgdist.models.copying.attention import Copier, FactReader, Queries, TokenMemory
 from kgdist.models.copying.batch import CopyingBatch, lay_out
-from kgdist.models.copying.coverage import all_cues, next_cues, no_cues
+from kgdist.models.copying.coverage import Coverage
 from kgdist.models.protocol import Prediction, Rows
 from kgdist.models.recurrent import IMPOSSIBLE, DecoderStates, RecurrentModel
 
@@ -19,14 +19,15 @@ from kgdist.models.recurrent import IMPOSSIBLE, DecoderStates, RecurrentModel
 class CopyingDecoder:
     def __init__(self, model: "CopyingModel", initial: Tensor, memory: TokenMemory) -> None:
         self._model, self._memory, self._states = model, memory, DecoderStates(model.decoder, initial)
-        self._cues = no_cues(memory.tokens)
+        self._coverage = Coverage.empty(memory.tokens)
         # For each memory token, the first one that is the same word.
         self._first_alike = (memory.tokens[:, :, None] == memory.tokens[:, None]).byte().argmax(2)
 
     def step(self, tokens: Tensor) -> Prediction:
         states = self._states.step(self._model.vectors(tokens.flatten()).unflatten(0, tokens.shape))
-        self._cues = next_cues(self._cues, self._memory.tokens, tokens)
-        hidden, pointer = self._model.copier(states, self._memory, self._cues)
+        self._coverage = self._coverage.after(self._memory.tokens, tokens)
+        outputs = self._model.copier(states.flatten(0, 1), self._memory, self._coverage, Queries())
+        hidden, pointer = (part.unflatten(0, tokens.shape) for part in outputs)
 
         def add_copying(logits: Tensor, offsets: Tensor, places: Tensor) -> None:
             by_token = pointer[..., 1:].exp()
@@ -40,14 +41,15 @@ class CopyingDecoder:
         return Prediction(hidden, add_copying)
 
     def reorder(self, sources: Tensor, parents: Tensor) -> None:
-        if len(sources) < len(self._cues):
+        if len(sources) < len(self._first_alike):
             self._memory, self._first_alike = self._memory.select(sources), self._first_alike[sources]
         self._states.reorder(sources, parents)
-        self._cues = self._cues[sources[:, None], parents]
+        self._coverage = self._coverage.select(sources, parents)
 
 
 class CopyingModel(RecurrentModel):
     scoring_tokens = 8_000  # attention grows with the product of the longest target and memory
+    vary_share, decline_share = 0.5, 0.12
 
     def __init__(self, config: ModelConfig, vocabulary: int, reads_facts: bool) -> None:
         super().__init__(config, vocabulary, reads_facts)
@@ -85,11 +87,9 @@ class CopyingModel(RecurrentModel):
         """For each target token, the output layer's input and the pointer."""
         initial, memory = self._encode(batch)
         states = self.dropout(self.decoder(self.vectors(batch.inputs.types), batch.inputs, initial)[0])
-        by_step = states.index_select(0, batch.steps.flatten()).unflatten(0, batch.steps.shape)
-        cues = all_cues(memory.tokens, batch.inputs.types[batch.inputs.tokens[batch.steps]])
+        coverage = Coverage.of_all_steps(memory.tokens, batch.inputs.types[batch.inputs.tokens[batch.steps]])
         cells = batch.owners * batch.steps.shape[1] + batch.places
-        hidden, pointer = (part.flatten(0, 1).index_select(0, cells) for part in self.copier(by_step, memory, cues))
-        return hidden, pointer
+        return self.copier(states, memory, coverage, Queries(batch.steps, cells))
 
     def forward(self, batch: CopyingBatch, rows: Rows) -> Tensor:
         """A target is generated, or copied from any memory token that is the same word."""

@@ -8,10 +8,11 @@ from kgdist.models.memory.batch import Bags
 
 
 class FactsEncoder(nn.Module):
-    def __init__(self, vocabulary: int, size: int, combine: str) -> None:
+    def __init__(self, vocabulary: int, size: int, combine: str, scale_attention: bool) -> None:
         super().__init__()
         self.A = nn.Parameter(torch.empty(vocabulary, size))
         self.C = nn.Parameter(torch.empty(vocabulary, size))
+        self.scale = size**-0.5 if scale_attention else 1.0  # it could be folded into A; without it p saturates
         self.projection = nn.Linear(2 * size, size) if combine == "concat" else None
 
     def forward(self, u: Tensor, bags: Bags, A: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,6 +24,6 @@ class FactsEncoder(nn.Module):
         no_fact = torch.arange(bags.lengths.shape[1], device=u.device) >= bags.counts[:, None]
         m = times_r(A)  # (1)
         c = times_r(C)  # (2)
-        p = (u[:, None] * m).sum(2).masked_fill(no_fact, -1e30).softmax(1)  # (3)
+        p = (self.scale * u[:, None] * m).sum(2).masked_fill(no_fact, -1e30).softmax(1)  # (3)
         o = (p[..., None] * c).sum(1)  # (4)
         return (o + u if self.projection is None else self.projection(torch.cat([o, u], 1))), p  # (5)

@@ -33,7 +33,9 @@ class MemoryModel(RecurrentModel):
         self.source_table = nn.Parameter(torch.empty(vocabulary, config.vector_size))
         self.output_weight = nn.Parameter(torch.empty(vocabulary, config.hidden_size))
         state_size = config.layers * config.hidden_size
-        self.facts_encoder = FactsEncoder(vocabulary, state_size, config.combine) if reads_facts else None
+        self.facts_encoder = (
+            FactsEncoder(vocabulary, state_size, config.combine, config.scale_attention) if reads_facts else None
+        )
 
     @property
     def output_layer(self) -> tuple[Tensor, Tensor]:

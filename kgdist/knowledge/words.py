@@ -1,0 +1,102 @@
+"""Words as the linker and the lexical retriever both see them: without case, marks or escapes."""
+
+import functools
+import html
+import re
+import threading
+import unicodedata
+from typing import Any
+
+import regex
+
+from kgdist.errors import KgdistError
+from kgdist.text import SPACED_LETTER, UNSPACED_CHARACTER, character_terms
+
+_ASCII_WORD = re.compile(r"(?:(?<![A-Za-z0-9])[@#][A-Za-z0-9_]+|[A-Za-z0-9]+)(?:'[A-Za-z]+)*|&")
+_LETTER = rf"[{SPACED_LETTER}--\p{{Hangul}}]"
+_WORD = regex.compile(
+    rf"(?V1)(?:(?<!{SPACED_LETTER})[@#](?:{_LETTER}+|\p{{Hangul}}+)|[{_LETTER}--_]+)(?:'{_LETTER}+)*"
+    rf"|\p{{Hangul}}+|{UNSPACED_CHARACTER}|&"
+)
+_INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}]")
+_MARKS = regex.compile(r"(?V1)[\p{Mn}&&[\p{Diacritic}\p{Inherited}]]")  # accents and points, but not vowel signs
+_LATIN = regex.compile(r"(?V1)[\p{Latin}--\p{ASCII}]")
+_ESCAPE = re.compile(r"&(?:amp;)*#?\w+;")
+_SIGNS = str.maketrans("’‘ʼ´™®℠", "''''   ")
+_SQUASH = str.maketrans("", "", "@#_'")
+HANGUL = regex.compile(r"\p{Hangul}")
+_CACHED_TERMS = 1 << 19
+
+
+def visible(text: str) -> str:
+    """The text as a reader sees it, in one Unicode form. Its case is kept."""
+    if "&" in text:
+        text = _ESCAPE.sub(lambda escape: html.unescape(re.sub("(amp;)+(?=.)", "", escape[0])), text)
+    return text if text.isascii() else unicodedata.normalize("NFKC", _INVISIBLE.sub("", text.translate(_SIGNS)))
+
+
+def word_pattern(text: str) -> Any:
+    """For visible text. Apostrophes and the signs of handles are part of a word."""
+    return _ASCII_WORD if text.isascii() else _WORD
+
+
+@functools.lru_cache(1 << 16)
+def _folded(text: str) -> str:
+    from anyascii import anyascii
+
+    bare = _MARKS.sub("", unicodedata.normalize("NFD", text.casefold()))
+    return unicodedata.normalize("NFC", _LATIN.sub(lambda letter: anyascii(letter[0]).lower(), bare))
+
+
+def folded(text: str) -> str:
+    """Without case or marks. Latin letters that have no decomposition, such as ł and ø, become plain ones."""
+    return text.lower() if text.isascii() else _folded(text)
+
+
+def key_of(word: str) -> str:
+    """`Joe's`, `@joes` and `#JOES` all give `joes`."""
+    if word.isalnum():
+        return folded(word)
+    return "and" if word == "&" else folded(word).translate(_SQUASH)
+
+
+def keys_of(text: str) -> list[str]:
+    text = visible(text)
+    return [key for word in word_pattern(text).findall(text) if (key := key_of(word))]
+
+
+class Language:
+    """Search terms: stems, without stop words."""
+
+    def __init__(self, name: str) -> None:
+        import Stemmer
+        from bm25s import stopwords
+
+        if (name := name.lower()) not in ("none", *Stemmer.algorithms()):
+            raise KgdistError(f"knowledge.language: {name} is not none or one of {', '.join(Stemmer.algorithms())}")
+        self._stemmer, self._lock = None if name == "none" else Stemmer.Stemmer(name, 0), threading.Lock()
+        listed = getattr(stopwords, "STOPWORDS_EN_PLUS" if name == "english" else f"STOPWORDS_{name.upper()}", ())
+        self.stop_words = frozenset(map(folded, listed))
+        self._terms: dict[str, tuple[str, ...]] = {}
+
+    def _terms_of_word(self, word: str) -> tuple[str, ...]:
+        if HANGUL.match(word):  # particles are written onto a noun, so each beginning of a word is a term
+            return tuple(word[:end] for end in range(1, min(len(word), 8) + 1))
+        plain = folded(word).lstrip("@#")
+        if word == "&" or (plain in self.stop_words and (len(word) > 1 or word in "aiI")):  # as in "gate B"
+            return ()
+        with self._lock:
+            return (self._stemmer.stemWord(plain) if self._stemmer else plain,)
+
+    def terms(self, text: str) -> list[str]:
+        text, known, found = visible(text), self._terms, list[str]()
+        if len(known) > _CACHED_TERMS:
+            known = self._terms = {}
+        for word in word_pattern(text).findall(text):
+            if (terms := known.get(word)) is None:
+                terms = known[word] = self._terms_of_word(word)
+            found += terms
+        return found if text.isascii() else found + character_terms(text, singles=False)
+
+
+language_of = functools.cache(Language)
