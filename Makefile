@@ -1,16 +1,24 @@
 PYTHON ?= python3
+# To choose a build of torch, name its index or its version: make setup TORCH_INDEX=URL TORCH=torch==2.11.0
+TORCH ?= torch==2.13.0
+TORCH_INDEX ?=
 BIN := .venv/bin
 READY := .venv/.ready
 OPENNMT := .venv-opennmt
+INSTALL_TORCH = $(BIN)/pip install --quiet $(if $(TORCH_INDEX),--index-url '$(TORCH_INDEX)') '$(TORCH)'
 
 .PHONY: setup demo test lint benchmark drill gpu-check
 
 setup: $(READY)
+ifneq ($(TORCH_INDEX)$(filter-out file,$(origin TORCH)),)
+	$(BIN)/pip uninstall --quiet --yes torch
+	$(INSTALL_TORCH)
+endif
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev,pretrained]'
+	$(BIN)/pip show --quiet torch 2>/dev/null || $(INSTALL_TORCH)
+	$(BIN)/pip install --quiet --editable '.[dev,pretrained,s3]'
 	touch $@
 
 demo: $(READY)

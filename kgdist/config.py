@@ -238,6 +238,7 @@ class Config(Section, frozen=True):
     stage: Literal["all", "train", "generate", "report"] = "all"
     json: bool = False
     overwrite: bool = False
+    device: Literal["auto", "cpu"] = "auto"
     paths: Paths = Paths()
     reader: ReaderConfig = field(default_factory=ReaderConfig)
     knowledge: KnowledgeConfig = KnowledgeConfig()

@@ -1,5 +1,6 @@
 """Whole-or-nothing writes, checksums and locks."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -13,6 +14,10 @@ import msgspec
 import xxhash
 
 from kgdist.errors import KgdistError
+
+
+class Busy(KgdistError):
+    """Another process holds the lock."""
 
 
 def _sync(path: Path) -> None:
@@ -51,11 +56,15 @@ def sweep(folder: Path) -> None:
         remove(leftover)
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else the folder in which it would be made."""
+    return next(place for place in (path.resolve(), *path.resolve().parents) if place.exists())
+
+
 @contextmanager
 def scratch_folder(near: Path) -> Iterator[Path]:
     """A temporary folder on the file system of `near`, which need not exist yet."""
-    home = next(place for place in (near.resolve(), *near.resolve().parents) if place.is_dir())
-    scratch = _scratch_name(home / "kgdist")
+    scratch = _scratch_name(nearest_existing(near) / "kgdist")
     scratch.mkdir()
     try:
         yield scratch
@@ -126,16 +135,19 @@ def verify(path: Path, expected: str) -> None:
 
 @contextmanager
 def locked(folder: Path, wait: bool = False, name: str = ".lock") -> Iterator[None]:
-    """Be the only writer of a folder. The system frees the lock when its holder dies."""
-    import filelock
-
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / name, timeout=-1 if wait else 0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise KgdistError(f"another job is writing to {folder}; wait for it, or choose another --out") from None
-    try:
-        yield
-    finally:
-        lock.release()
+    """Be the only writer of a folder. The system frees the lock when its holder dies, which no marker file would do."""
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                raise Busy(f"another job is writing to {folder}; wait for it, or choose another --out") from None
+            except OSError as error:
+                raise KgdistError(
+                    f"the file system of {folder} cannot lock files ({error.strerror}), so two jobs could ruin each "
+                    "other's work; use another one, or have it mounted with the option `flock`"
+                ) from None
+            if os.fstat(file.fileno()).st_nlink:  # or its last holder has removed it, with its folder
+                yield
+                return

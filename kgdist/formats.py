@@ -73,7 +73,7 @@ def upgraded(document: Document) -> Document:
     return document
 
 
-def decode_versioned(content: bytes, kind: type[T], path: Path) -> T:
+def decode_versioned(content: bytes, kind: type[T], path: Path | str) -> T:
     """Decode a `Versioned` document, refusing other formats and later versions by name."""
     expected = {field.name: field.default for field in msgspec.structs.fields(kind)}  # type: ignore[arg-type]
     try:

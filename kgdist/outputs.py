@@ -26,7 +26,7 @@ def versioned(format_name: str) -> re.Pattern[bytes]:
 
 def require_writable(folder: Path) -> None:
     """It need not exist yet."""
-    home = next(place for place in (folder.resolve(), *folder.resolve().parents) if place.exists())
+    home = files.nearest_existing(folder)
     if not home.is_dir():
         raise KgdistError(f"cannot write to {folder}: {home} is a file, not a folder")
     if not os.access(home, os.W_OK | os.X_OK):

@@ -21,12 +21,14 @@ run_job() {
     export KGDIST_STOP_FILE
     trap 'rm -f "$KGDIST_STOP_FILE"' EXIT
     trap : USR1 # should it reach this shell too
-    srun --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+    # Without --export=ALL, `sbatch --export=...` would keep this script's variables from the tasks.
+    srun --export=ALL --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
         "$python" -m kgdist "$command" "$@" || status=$?
-    # USR1 is the warning before the time limit. `scancel` sends TERM, and must not requeue.
-    if grep -q SIGUSR1 "$KGDIST_STOP_FILE"; then
+    # USR1 is the warning before the time limit. TERM comes from preemption, or from `scancel`, which must not requeue.
+    local job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+    if grep -q SIGUSR1 "$KGDIST_STOP_FILE" || { ((status)) && [[ $(scontrol show job "$job") =~ PreemptTime=[0-9] ]]; }; then
         rm -f "$KGDIST_STOP_FILE"
-        scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+        scontrol requeue "$job"
     fi
     return "$status"
 }

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from kgdist.config import ModelConfig, build_config
 from kgdist.data.examples import Examples, Ragged
@@ -29,6 +30,17 @@ TINY = {
     "train.log_every": 1,
     "train.validate_every": 6,
 }
+
+
+def lacks(what):
+    """Skip a test that needs something which this machine has not. In CI it fails."""
+    (pytest.fail if os.environ.get("KGDIST_REQUIRE_ALL") else pytest.skip)(f"for want of {what}")
+
+
+def tool(name):
+    """A program that .ci/run takes from conda-forge."""
+    path = ROOT / ".venv-tools/bin" / name
+    return path if path.exists() else lacks(f"{name}, which .ci/run installs")
 
 
 def write_rows(path, rows):

@@ -1,8 +1,9 @@
 """Checks that a machine, or an allocation, can run a training job."""
 
+import contextlib
 import importlib.metadata
-import os
 import platform
+import socket
 import tempfile
 import time
 import uuid
@@ -13,13 +14,15 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from kgdist import __version__
+from kgdist import __version__, files
 from kgdist.cluster.device import choose_precision
 from kgdist.cluster.group import Group, explained_failures, join
+from kgdist.cluster.identity import hidden_gpus_note
 from kgdist.config import Config
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from kgdist.experiment.demo import toy_data
+from kgdist.files import nearest_existing
 from kgdist.kernels.forms import DTYPES
 from kgdist.training.deepspeed_config import read_deepspeed_file
 from kgdist.training.optimizer import LossScale, RowOptimizer
@@ -69,7 +72,8 @@ def _devices(group: Group) -> str:
         if group.device.type == "cuda"
         else f"cpu, {torch.get_num_threads()} threads"
     )
-    return "\n".join(group.gather(f"{group.me} ({group.me.launcher}): {name}"))
+    lines = group.gather(f"{group.me} ({group.me.launcher}): {name}")
+    return "\n".join(filter(None, [*lines, hidden_gpus_note(group.me)]))
 
 
 def _all_reduce(group: Group) -> str:
@@ -98,7 +102,7 @@ def _data(group: Group, folder: str) -> str:
 
 
 def _run_folder(group: Group, folder: str) -> str:
-    home = next(place for place in (Path(folder).resolve(), *Path(folder).resolve().parents) if os.path.lexists(place))
+    home = nearest_existing(Path(folder))
     token = home / group.gather(f".doctor-{uuid.uuid4().hex}")[0]
 
     def write() -> str:
@@ -113,6 +117,28 @@ def _run_folder(group: Group, folder: str) -> str:
         if group.leader:
             token.unlink()
     return f"rank 0 can write to {home}, and every rank sees what it writes"
+
+
+def _locking(group: Group, folder: str) -> str:
+    """Some file systems lock within each node only. So while rank 0 holds a lock, every other rank tries to take it."""
+    home, name = nearest_existing(Path(folder)), group.gather(f".doctor-{uuid.uuid4().hex}.lock")[0]
+
+    def hold() -> str:
+        if group.leader:
+            held.callback((home / name).unlink, missing_ok=True)
+            held.enter_context(files.locked(home, name=name))
+        return ""
+
+    def intrude() -> str:
+        with contextlib.suppress(files.Busy), files.locked(home, name=name):
+            raise KgdistError(f"it could take a lock in {home} that rank 0 holds")
+        return ""
+
+    with contextlib.ExitStack() as held:
+        _on_every_rank(group, hold, "kgdist does not run there")
+        _on_every_rank(group, intrude, "mount it with `flock`, not `localflock` or `nolock`")
+    hosts = len(set(group.gather(socket.gethostname())))
+    return f"a lock of rank 0's keeps out {group.me.size} ranks on {hosts} hosts"
 
 
 def _step(group: Group, config: Config, precision: str) -> str:
@@ -130,7 +156,7 @@ def _step(group: Group, config: Config, precision: str) -> str:
 def diagnose(config: Config) -> list[Finding]:
     """All ranks call this together, and all get the findings."""
     with explained_failures(config.train.timeout_seconds):
-        group = join(config.train.timeout_seconds)
+        group = join(config.train.timeout_seconds, config.device)
         precision = choose_precision(config.train.precision, group.device, config.model.hidden_size)
         checks: dict[str, Callable[[], str]] = {
             "versions": lambda: _versions(group),
@@ -142,6 +168,7 @@ def diagnose(config: Config) -> list[Finding]:
             checks["data"] = lambda: _data(group, config.paths.data)
         if config.paths.out:
             checks["run folder"] = lambda: _run_folder(group, config.paths.out)
+            checks["locking"] = lambda: _locking(group, config.paths.out)
         checks["step"] = lambda: _step(group, config, precision)
         findings: list[Finding] = []
         for name, check in checks.items():

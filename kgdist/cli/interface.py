@@ -32,7 +32,7 @@ def _files(name: str, help: str, required: bool = False) -> Flag:
 
 _JSON = Flag("json", "json", "print the result as one JSON object", switch=True)
 _OVERWRITE = Flag("overwrite", "overwrite", "replace a different result under --out", switch=True)
-_DATA = _path("data", "a folder made by `kgdist prepare`")
+_DATA = _path("data", "a folder made by `kgdist prepare`, or its URL")
 _MODEL = _path("model", "a run folder or an export")
 _NBEST = _path("nbest", "an N-best file")
 _REVERSE = _path("reverse", "a reverse model, for log P(S|R)", required=False)
@@ -91,14 +91,14 @@ COMMANDS = {
         "models.train",
         "train a model, or continue a run",
         (
-            _path("data", "a prepared folder (default: a synthetic toy corpus)", required=False),
+            _path("data", "a prepared folder or its URL (default: a synthetic toy corpus)", required=False),
             _path("out", "the run's folder", required=False),
             Flag(
                 "variant", "variant", "seq2seq, seq2seq-s, mtask, mtask-r (default), mtask-f, mtask-rf, reverse, facts"
             ),
             _path("init-from", "start from the weights of this run or export", required=False),
             _path("deepspeed_config", "a DeepSpeed JSON file", required=False),
-            Flag("stage-to", "train.stage_to", "copy the shards to this node-local folder first"),
+            Flag("stage-to", "train.stage_to", "keep the shards in this node-local folder"),
             _OVERWRITE,
             _JSON,
         ),

@@ -7,6 +7,7 @@ import importlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
@@ -17,12 +18,19 @@ from kgdist.cli.interface import COMMANDS, Command
 from kgdist.cli.request import Request
 from kgdist.cluster import identity, stop
 from kgdist.config import parse_setting, read_recipe
-from kgdist.errors import KgdistError, Stopped
+from kgdist.errors import KgdistError, Stopped, first_line
 from kgdist.inputs import sources
 from kgdist.outputs import require_apart
 from kgdist.progress import escaped, notice
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not done, and worth running again
+_IN_TRAINING = (
+    "raise train.accumulation, which the run can continue with, or lower train.batch_size or model.hidden_size"
+)
+_LESS_MEMORY = dict.fromkeys(("train", "doctor"), _IN_TRAINING) | {
+    "experiment": f"{_IN_TRAINING}; in a search, lower decode.batch_size",
+    "prepare": "lower prepare.workers or prepare.shard_rows",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -88,16 +96,23 @@ def _leave_job(status: int) -> None:
 
     An orderly shutdown would wait for ranks that are gone, and gloo's threads can abort it even when none is.
     """
-    distributed = sys.modules.get("torch.distributed")
-    if not (distributed and distributed.is_initialized() and distributed.get_world_size() > 1):
+    distributed, mpi = sys.modules.get("torch.distributed"), sys.modules.get("mpi4py.MPI")
+    in_group = distributed and distributed.is_initialized() and distributed.get_world_size() > 1
+    if not (in_group or (status and mpi and mpi.COMM_WORLD.Get_size() > 1)):
         return
     if not status:
         atexit._run_exitfuncs()
-        if mpi := sys.modules.get("mpi4py.MPI"):
+        if mpi:
             mpi.Finalize()
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(status)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch has no type of its own for this on a CPU."""
+    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "_alloc_failed")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
 
 
 def _fail(message: str, status: int) -> None:
@@ -125,4 +140,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         os._exit(141)
     except (KgdistError, OSError) as error:
         _fail(f"error: {error}", 1)
+    except Exception as error:
+        if _is_out_of_memory(error):
+            advice = _LESS_MEMORY.get(arguments["command"], "lower decode.batch_size or decode.beam_size")
+            _fail(f"error: {identity.identify()} is out of memory ({first_line(error)[:300]}); {advice}", 1)
+        traceback.print_exc()
+        _leave_job(1)  # or the other ranks would wait for this one until their timeout
+        sys.exit(1)
     _leave_job(0)

@@ -71,7 +71,7 @@ def perplexity(request: Request) -> None:
     config, dataset = request.config, Dataset(request.config.paths.data)
     _note_prepared_settings(request, config.paths.data)
     rows = dataset.rows(dataset.main_corpus(config.corpus), config.split)
-    export = load_export(config.paths.model, claim_device(identify()))
+    export = load_export(config.paths.model, claim_device(identify(), config.device))
     result = measure.perplexity(export, rows, config.control, config.seed)
     result.own_data = export.note_other_data(dataset)
     lines = [

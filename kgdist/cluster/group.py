@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import socket
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,9 +17,13 @@ import torch.distributed as dist
 
 from kgdist.cluster import identity
 from kgdist.cluster.device import claim_device, too_few_gpus
+from kgdist.cluster.rendezvous import interface_towards, rendezvous, resolved
 from kgdist.errors import KgdistError
+from kgdist.progress import notice
 
 T = TypeVar("T")
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_SIGNS_OF_DEATH = ("closed by", "reset by peer", "broken pipe", "pair closure", "remote process exited")
 
 
 @dataclass(frozen=True)
@@ -71,36 +76,64 @@ def require_own_gpus(places: list[list[str]]) -> None:
 _group: Group | None = None
 
 
-def join(timeout_seconds: float) -> Group:
+def _meet(me: identity.Identity, device: torch.device, timeout: timedelta) -> dist.Store:
+    """Find the other ranks, and choose the interface to talk over, unless the user has."""
+    place = rendezvous(me)
+    descriptor = place.listener.detach() if place.listener else None
+    patience = max(timeout, timedelta(seconds=60))  # ranks finish their imports at different times
+    shared = dist.TCPStore(
+        place.address, place.port, me.size, descriptor is not None, patience, master_listen_fd=descriptor
+    )
+    store = dist.PrefixStore(f"kgdist/{identity.attempt()}", shared)
+    card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    store.set(f"here/{me.rank}", json.dumps([identity.host(), card, resolved(place.address)]))
+    everyone = [json.loads(entry) for entry in store.multi_get([f"here/{rank}" for rank in range(me.size)])]
+    require_own_gpus([entry[:2] for entry in everyone])
+    if place.loopback:
+        _prefer_interface(_LOOPBACK, "GLOO", "NCCL")
+    elif not resolved(socket.gethostname()):  # as on Debian; gloo would then offer the others a loopback address
+        _prefer_interface(interface_towards(entry[2] for entry in everyone), "GLOO")
+    return store
+
+
+def _prefer_interface(name: str, *libraries: str) -> None:
+    for library in libraries if name else ():
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", name)
+
+
+def join(timeout_seconds: float, wanted_device: str = "auto") -> Group:
     """Join the job's process group, once per process."""
     global _group
     if _group is not None:
         return _group
     me, timeout = identity.identify(), timedelta(seconds=timeout_seconds)
-    device = claim_device(me)
-    loopback = me.one_host
-    store: dist.Store = dist.HashStore()
-    if me.size > 1:
-        place = identity.rendezvous(me)
-        loopback |= place.loopback
-        descriptor = place.listener.detach() if place.listener else None
-        patience = max(timeout, timedelta(seconds=60))  # ranks finish their imports at different times
-        store = dist.TCPStore(
-            place.address, place.port, me.size, descriptor is not None, patience, master_listen_fd=descriptor
-        )
-        store = dist.PrefixStore(f"kgdist/{identity.attempt()}", store)
-        card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-        store.set(f"here/{me.rank}", json.dumps([identity.host(), card]))
-        require_own_gpus([json.loads(entry) for entry in store.multi_get([f"here/{rank}" for rank in range(me.size)])])
-    if loopback:
-        for library in ("GLOO", "NCCL"):
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    if me.rank == 0 and (note := identity.hidden_gpus_note(me)):
+        notice(note)
+    device = claim_device(me, wanted_device)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=me.rank, world_size=me.size, timeout=timeout)
-    control = dist.new_group(backend="gloo", timeout=timeout) if backend == "nccl" else None
+    try:
+        if me.one_host:
+            _prefer_interface(_LOOPBACK, "GLOO", "NCCL")
+        store = _meet(me, device, timeout) if me.size > 1 else dist.HashStore()
+        dist.init_process_group(backend, store=store, rank=me.rank, world_size=me.size, timeout=timeout)
+        control = dist.new_group(backend="gloo", timeout=timeout) if backend == "nccl" else None
+        if me.size > 1:  # NCCL connects only now
+            dist.all_reduce(count := torch.ones(1, device=device))
+            count.item()
+    except (RuntimeError, ValueError, OSError) as error:
+        settings = (f"{name}={os.environ.get(name, 'unset')}" for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"))
+        raise KgdistError(
+            f"{me} could not join the other ranks: {_library_words(error)}. Check that all of them have started, and "
+            f"that they reach each other over the chosen interfaces ({', '.join(settings)})"
+        ) from error
     atexit.register(dist.destroy_process_group)
     _group = Group(me, device, control)
     return _group
+
+
+def _library_words(error: BaseException) -> str:
+    """NCCL's cause is in its last lines, so all are kept, up to a C++ stack."""
+    return " ".join(str(error).partition("Exception raised from")[0].split()).rstrip(".")[:800]
 
 
 @contextmanager
@@ -113,7 +146,13 @@ def explained_failures(timeout_seconds: float) -> Iterator[None]:
         if not isinstance(error, dist.DistError) and "gloo" not in text and "pair closure" not in text:
             raise
         if "timed out" in text or "timeout" in text:
-            cause = f"another rank did not answer within train.timeout_seconds ({timeout_seconds:g}); it has stalled"
-        else:
+            cause = (
+                f"another rank did not answer within train.timeout_seconds ({timeout_seconds:g}); "
+                "it has stalled, or the link to it is cut"
+            )
+        elif any(sign in text for sign in _SIGNS_OF_DEATH):
             cause = "another rank has ended; its own message, or the scheduler's log, has the cause"
-        raise KgdistError(f"{identity.identify()}: {cause}. Run the same command to continue.") from error
+        else:
+            cause = "an exchange between the ranks has failed"
+        advice = f"Run the same command to continue. The library says: {_library_words(error)}"
+        raise KgdistError(f"{identity.identify()}: {cause}. {advice}") from error

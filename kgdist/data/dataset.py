@@ -1,6 +1,9 @@
 """A prepared folder: its manifest, and checked access to what the manifest lists."""
 
+import contextlib
 import functools
+import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +12,13 @@ import msgspec
 import numpy as np
 
 from kgdist.config import EDITION, Corpus, KnowledgeConfig, Split, TokenizerConfig, as_tree
+from kgdist.data.examples import Examples
+from kgdist.data.remote import Mirror, Remote, is_url
+from kgdist.data.shards import block_in, read_block
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.errors import KgdistError
 from kgdist.files import verify
-from kgdist.formats import Versioned, read_versioned
+from kgdist.formats import Versioned, decode_versioned, read_versioned
 from kgdist.knowledge.index import FactIndex
 from kgdist.records import Conversation
 
@@ -61,10 +67,19 @@ class Vocabulary:
 
 
 class Dataset:
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+    def __init__(self, location: str | Path, cache: Path | None = None) -> None:
+        """A folder, or a URL whose files are kept under `cache`, by default in the node's temporary folder."""
+        self.location, self._mirror = str(location), None
+        if is_url(self.location):
+            remote = Remote(self.location)
+            self.manifest = manifest = decode_versioned(remote.whole(MANIFEST), Manifest, remote.url(MANIFEST))
+            checksums = {name: stored.checksum for name, stored in manifest.files.items()}
+            self._mirror = Mirror(remote, checksums, manifest.fingerprint, cache)
+            self.folder = self._mirror.folder
+            return
+        self.folder = Path(location)
         if not (self.folder / MANIFEST).is_file():
-            raise KgdistError(f"{folder} is not prepared data: it has no {MANIFEST}; run `kgdist prepare` first")
+            raise KgdistError(f"{location} is not prepared data: it has no {MANIFEST}; run `kgdist prepare` first")
         self.manifest = read_versioned(self.folder / MANIFEST, Manifest)
 
     @property
@@ -76,6 +91,8 @@ class Dataset:
         }
 
     def _checked(self, name: str) -> Path:
+        if self._mirror:
+            return self._mirror.fetch(name, again=True)
         verify(self.folder / name, self.manifest.files[name].checksum)
         return self.folder / name
 
@@ -94,13 +111,36 @@ class Dataset:
 
     def shards(self, corpus: Corpus) -> list[Path]:
         """Sizes are checked now, since a cut tar would just end; blocks are checked as they are read."""
-        for name in self.manifest.shards[corpus]:
+        for name in () if self._mirror else self.manifest.shards[corpus]:
             path, size = self.folder / name, self.manifest.files[name].bytes
             if not path.is_file():
                 raise KgdistError(f"the shard {path} is missing")
             if path.stat().st_size != size:
                 raise KgdistError(f"the shard {path} is damaged: it has {path.stat().st_size} bytes, not {size}")
         return [self.folder / name for name in self.manifest.shards[corpus]]
+
+    def block_reader(self, corpus: Corpus) -> Callable[[np.void], Examples]:
+        """It takes rows of `blocks`. From a URL, blocks come one by one until their whole shard has arrived."""
+        paths, names, mirror = self.shards(corpus), self.manifest.shards[corpus], self._mirror
+        if mirror is None:
+            return lambda entry: read_block(paths[entry["shard"]], entry)
+        index = self.blocks(corpus)
+        mirror.fetch_in_background(names)
+
+        def read(entry: np.void) -> Examples:
+            mirror.raise_failure()
+            name, start = names[entry["shard"]], int(entry["offset"])
+            if mirror.remote.has_ranges and not paths[entry["shard"]].exists():
+                later = index["offset"][(index["shard"] == entry["shard"]) & (index["offset"] > start)]
+                span = range(start, int(later.min(initial=self.manifest.files[name].bytes)))
+                member = mirror.remote.tried(name, lambda: mirror.remote.read(name, span))
+                if examples := block_in(io.BytesIO(member), entry):
+                    return examples
+            with contextlib.suppress(KgdistError):
+                return read_block(paths[entry["shard"]], entry)
+            return read_block(mirror.fetch(name, again=True), entry)
+
+        return read
 
     def has(self, corpus: Corpus, split: Split) -> bool:
         return f"{corpus}/{split}" in self.manifest.held_out
@@ -113,7 +153,7 @@ class Dataset:
         """Held-out rows as text, with their retrieved facts."""
         if not self.has(corpus, split):
             raise KgdistError(
-                f"{self.folder} has no {corpus} {split} rows; prepare it with --{split} or more dialogues"
+                f"{self.location} has no {corpus} {split} rows; prepare it with --{split} or more dialogues"
             )
         return msgspec.json.Decoder(Conversation).decode_lines(self._checked(f"{corpus}/{split}.jsonl").read_bytes())
 

@@ -49,7 +49,7 @@ def inspect(dataset: Dataset, name: str = "", shown: int = 3, seed: int = 0) -> 
     """Every stream and held-out split, or the one named."""
     sizes = dataset.manifest.streams | dataset.manifest.held_out
     if name and name not in sizes:
-        raise KgdistError(f"{dataset.folder} has no stream {name}; choose from {', '.join(sizes)}")
+        raise KgdistError(f"{dataset.location} has no stream {name}; choose from {', '.join(sizes)}")
     summaries = {}
     for stream in [name] if name else sizes:
         corpus, part = stream.split("/")

@@ -8,7 +8,6 @@ import numpy as np
 from kgdist.config import Mix, Task
 from kgdist.data.dataset import Dataset
 from kgdist.data.examples import Examples, Ragged
-from kgdist.data.shards import read_block
 
 WINDOW_BLOCKS = 16
 
@@ -62,7 +61,7 @@ class Stream:
     def __init__(self, dataset: Dataset, mix: Mix, seed: int, reverse_target: str = "message") -> None:
         self.mix = mix
         self._reverse_target = reverse_target
-        self._shards = dataset.shards(mix.corpus)
+        self._read_block = dataset.block_reader(mix.corpus)
         self._blocks = dataset.blocks(mix.corpus)
         self._sizes = self._blocks["facts" if mix.task == "autoencoder" else "examples"].astype(np.int64)
         self._seed = (seed, zlib.crc32(mix.stream.encode()))
@@ -75,7 +74,7 @@ class Stream:
         ends = np.add.reduceat(self._sizes[order], np.arange(0, len(order), WINDOW_BLOCKS)).cumsum()
         window = int(ends.searchsorted(offset, side="right"))
         entries = self._blocks[order[window * WINDOW_BLOCKS :][:WINDOW_BLOCKS]]
-        self._window = Examples.join([read_block(self._shards[entry["shard"]], entry) for entry in entries])
+        self._window = Examples.join(list(map(self._read_block, entries)))
         self._target_lengths = self._window.task_target_lengths(self.mix.task, self._reverse_target)
         size = len(self._target_lengths)
         self._order = np.random.default_rng([*self._seed, epoch, window + 1]).permutation(size)

@@ -100,7 +100,7 @@ def make_plan(config: Config, overrides: Layers = ()) -> Plan:
     dataset, out = Dataset(config.paths.data), Path(config.paths.out)
     dev, test = (dataset.rows(dataset.main_corpus(config.corpus), split) for split in ("dev", "test"))
     if not any(row.all_references for row in dev):
-        raise KgdistError(f"no dev row of {dataset.folder} has a response, so the reranker could not be tuned")
+        raise KgdistError(f"no dev row of {dataset.location} has a response, so the reranker could not be tuned")
     if family_name(config.model) != PAPERS and config.edition > 1:
         notice("the paper's systems keep the paper's model; only COPY is a copying one")
     from_deepspeed = read_deepspeed_file(config.paths.deepspeed_config, identify().size).settings
@@ -135,5 +135,5 @@ def make_plan(config: Config, overrides: Layers = ()) -> Plan:
         elif name != "reverse":
             systems.append(chosen)
     if not systems:
-        raise KgdistError(f"none of experiment.systems can be trained on {dataset.folder}")
+        raise KgdistError(f"none of experiment.systems can be trained on {dataset.location}")
     return Plan(config, dataset, systems, system("reverse"), _controls(test, config))

@@ -68,7 +68,7 @@ def _cached(plan: Plan, inputs: Sequence[object], kind: type[T], work: Callable[
 
 def _perplexities(plan: Plan, system: System, control: str) -> dict[str, Perplexity]:
     def work() -> dict[str, Perplexity]:
-        export, dataset = load_on_this_rank(str(system.run), reverse=False), plan.dataset
+        export, dataset = load_on_this_rank(str(system.run), False, plan.config.device), plan.dataset
         corpora: Sequence[Corpus] = ("general", "grounded") if control == "none" else ("grounded",)
         rows = {corpus: dataset.rows(corpus, "test") for corpus in corpora if dataset.has(corpus, "test")}
         scored = {corpus: own for corpus, own in rows.items() if any(row.response for row in own)}
@@ -113,7 +113,7 @@ class _Entry:
 def _require_current(plan: Plan, system: System, path: Path) -> None:
     header, data = read_header(path), plan.dataset.manifest.fingerprint
     if header.data != data or read_card(system.run).data != data:
-        raise KgdistError(f"{system.run} and {path} are not both from {plan.dataset.folder}; give the same --data")
+        raise KgdistError(f"{system.run} and {path} are not both from {plan.dataset.location}; give the same --data")
     for run, recorded in ((system, header.model), (plan.reverse, header.reverse)):
         if recorded != run.fingerprint:
             raise KgdistError(f"{path} is from an earlier state of {run.run}; generate again with --overwrite")
@@ -157,6 +157,6 @@ def collect(plan: Plan, synthetic: bool = False) -> tuple[Results, dict[str, lis
         figures = evaluate(entry.replies, config.evaluate, config.seed, against)
         is_control = number >= len(plan.systems)
         results.append(Result(entry.name, entry.title, is_control, figures, entry.perplexity, entry.weights))
-    data = plan.dataset.folder.resolve().name
+    data = Path(plan.dataset.location).resolve().name
     summary = Results(data=data, synthetic=synthetic, baseline=baseline.title, systems=results)
     return summary, {entry.title: entry.replies for entry in entries}

@@ -85,10 +85,10 @@ class DenseRetriever:
         self._embeddings.save(folder)
 
     def encode(self, queries: Sequence[str]) -> list[np.ndarray]:
-        vectors = encoder_of(self._encoder)(queries, True) if queries else np.empty(0)
+        vectors: np.ndarray = encoder_of(self._encoder)(queries, True) if queries else np.empty((0, 0))
         if len(vectors) and vectors.shape[1] != len(self._embeddings.centre):
             raise KgdistError(f"knowledge.encoder: {self._encoder} is not the model that encoded these facts")
-        return list(map(self.widened, vectors))
+        return [self.widened(vector) for vector in vectors]
 
     @functools.cached_property
     def _sample(self) -> np.ndarray:

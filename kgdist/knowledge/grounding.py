@@ -110,7 +110,9 @@ class Grounder:
     def _varied(self, query: Any, span: range, k: int) -> Ranking:
         """Facts that differ only in their numbers, such as a hotel's 20 room prices, do not take every place."""
         ranking = self.index.retriever.search(query, [span], _LOOKED_AT * k)
-        seen, order, passed_over = Counter[bytes](), [], []
+        seen = Counter[bytes]()
+        order: list[int] = []
+        passed_over: list[int] = []
         for place, fact in enumerate(ranking.facts.tolist() if len(ranking.facts) > k else ()):
             seen[form := self.index.store.text(fact).encode().translate(None, b"0123456789")] += 1
             (order if seen[form] <= _ALIKE else passed_over).append(place)

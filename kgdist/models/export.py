@@ -45,7 +45,7 @@ class Export:
         """Say so, and return False, if the model was not trained on this data."""
         if not (own := self.card.data == dataset.manifest.fingerprint):
             notice(
-                f"{self.path} was trained on other data than {dataset.folder}; "
+                f"{self.path} was trained on other data than {dataset.location}; "
                 "any of these held-out rows that were among its training rows make its figures look too good"
             )
         return own

@@ -58,16 +58,16 @@ def with_reverse_scores(reverse: Export, rows: Iterator[NBestRow]) -> Iterator[N
             yield replace(row, hypotheses=[replace(one, reverse_log_prob=next(scores)) for one in row.hypotheses])
 
 
-def load_on_this_rank(path: str, reverse: bool) -> Export:
-    return load_export(path, claim_device(identify())).require_direction(reverse)
+def load_on_this_rank(path: str, reverse: bool, device: str = "auto") -> Export:
+    return load_export(path, claim_device(identify(), device)).require_direction(reverse)
 
 
 def generate(config: Config) -> bool:
     """Search `split` of `paths.data` into `paths.out`. Returns whether the file is whole yet."""
     output = nbest_output(config.paths.out, config.overwrite)
-    dataset, export = Dataset(config.paths.data), load_on_this_rank(config.paths.model, reverse=False)
+    dataset, export = Dataset(config.paths.data), load_on_this_rank(config.paths.model, False, config.device)
     export.note_other_data(dataset)
-    reverse = load_on_this_rank(config.paths.reverse, reverse=True) if config.paths.reverse else None
+    reverse = load_on_this_rank(config.paths.reverse, True, config.device) if config.paths.reverse else None
     corpus = dataset.main_corpus(config.corpus)
     rows = dataset.rows(corpus, config.split)
     shown = export.fitted(apply_control(rows, config.control, config.seed, dataset.manifest.knowledge.language))
@@ -104,7 +104,7 @@ def _without_reverse_scores(row: NBestRow) -> str:
 def rescore(config: Config) -> bool:
     """Copy `paths.nbest` to `paths.out` with the scores of the reverse model `paths.model`."""
     path, output = Path(config.paths.nbest), nbest_output(config.paths.out, config.overwrite)
-    header, reverse = read_header(path), load_on_this_rank(config.paths.model, reverse=True)
+    header, reverse = read_header(path), load_on_this_rank(config.paths.model, True, config.device)
     numbered = enumerate(read_rows(path))
     given = list(map(_without_reverse_scores, read_rows(path)))  # it also finds damage before hours are spent
 

@@ -72,7 +72,8 @@ class Responder:
 
         Linking and retrieval default to what the model's data was prepared with, and the beam to 10.
         """
-        where = device or claim_device(Identity())
+        layers = [settings] if isinstance(settings, Mapping) else settings
+        where = device or claim_device(Identity(), build_config(*layers).device)
         self.export = load_export(model, where).require_direction(reverse=False)
         self._reverse = load_export(reverse, where).require_direction(reverse=True) if reverse else None
         card = self.export.card
@@ -80,7 +81,7 @@ class Responder:
             "knowledge": as_tree(card.knowledge),
             "decode": {"beam_size": 10, "length_bonus": card.length_bonus},
         }
-        self.config = build_config(defaults, *([settings] if isinstance(settings, Mapping) else settings))
+        self.config = build_config(defaults, *layers)
         untuned = Weights(lambda_=_UNTUNED_LAMBDA if reverse else 0.0, gamma=self.config.decode.length_bonus)
         self._weights = read_weights(weights) if weights else untuned
         self._weights.check(self.export.fingerprint, self._reverse.fingerprint if self._reverse else "", model)

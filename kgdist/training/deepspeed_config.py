@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from kgdist.config import TrainConfig
 from kgdist.errors import KgdistError
 
 _PASSED_ON = (
@@ -43,6 +44,23 @@ class DeepSpeedFile:
     loss_scaling: dict[str, Any] = field(default_factory=dict)  # fp16's
     exchange_precision: str = "fp32"
     path: str = ""
+
+    def for_deepspeed(self, train: TrainConfig) -> dict[str, Any]:
+        """`passed_on`, with each "auto" of the scheduler taken from kgdist's settings, and any other left out."""
+        known = {"warmup_max_lr": train.learning_rate, "cycle_max_lr": train.learning_rate, "warmup_min_lr": 0}
+        known |= {
+            "cycle_min_lr": 0,
+            "warmup_num_steps": max(2, train.warmup_steps),
+            "total_num_steps": train.steps or 0,
+        }
+
+        def settled(section: Any) -> Any:
+            if not isinstance(section, dict):
+                return section
+            kept = {key: value for key, value in section.items() if value != "auto" or key in known}
+            return {key: known[key] if value == "auto" else settled(value) for key, value in kept.items()}
+
+        return settled(self.passed_on)
 
     @property
     def needs_plain_path(self) -> str:

@@ -86,7 +86,7 @@ class _Update(torch.optim.Optimizer):
 
 def _initialise(module: nn.Module, optimizer: _Update, settings: dict[str, Any], group: Group) -> Any:
     # DeepSpeed's logger keeps the stream that it finds on import, and standard output is for results.
-    with contextlib.redirect_stdout(sys.stderr), deepspeed_variables(group.me, group.device.index or 0):
+    with contextlib.redirect_stdout(sys.stderr), deepspeed_variables(group.me, group.device.index):
         logging.disable(logging.WARNING)
         try:
             import deepspeed
@@ -95,6 +95,8 @@ def _initialise(module: nn.Module, optimizer: _Update, settings: dict[str, Any],
         # On a CPU it would otherwise compile, for 40 s, a shared-memory op that only inference uses.
         deepspeed.ops.__compatible_ops__ = {}
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+        # It would clone the world: a second communicator, with a timeout of its own. Two in flight can deadlock NCCL.
+        deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
         return deepspeed.initialize(model=module, optimizer=optimizer, config=settings)[0]
 
 
@@ -111,7 +113,7 @@ class Engine:
         self._passes = _Passes(self.model, self.path)
         update = _Update(self.model, {"lr": config.learning_rate, "betas": config.betas}, self._update)
         self._settings = update.param_groups[0]
-        settings = users.passed_on | {
+        settings = users.for_deepspeed(config) | {
             "train_micro_batch_size_per_gpu": math.ceil(config.batch_size / group.me.size),
             "gradient_clipping": 0.0,  # the optimizer clips; DeepSpeed's default is 1.0, not off
             "zero_optimization": {"stage": 0},

@@ -33,7 +33,7 @@ def choose_variant(config: Config, dataset: Dataset) -> tuple[str, Variant]:
     if absent := missing_streams(variant, dataset):
         flag = "--general" if absent[0].startswith("general") else "--train and --facts"
         raise KgdistError(
-            f"the variant {name} needs the stream {absent[0]}, which {dataset.folder} lacks; "
+            f"the variant {name} needs the stream {absent[0]}, which {dataset.location} lacks; "
             f"prepare the data with {flag}, or choose from {', '.join(possible)}"
         )
     mix = tuple(entry for entry in variant.mix if entry.stream in streams)

@@ -71,7 +71,8 @@ def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: b
         raise KgdistError("--init-from names the run itself; to continue a run, repeat its command")
     if start.tokenizer.fingerprint != dataset.tokenizer.fingerprint:
         raise KgdistError(
-            f"{start.path} has another tokenizer than {dataset.folder}; prepare the data with --tokenizer {start.path}"
+            f"{start.path} has another tokenizer than {dataset.location}; "
+            f"prepare the data with --tokenizer {start.path}"
         )
     theirs, ours = start.model.state_dict(), model.state_dict()
     if any(name in theirs and theirs[name].shape != value.shape for name, value in ours.items()):

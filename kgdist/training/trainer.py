@@ -15,7 +15,6 @@ from kgdist.cluster import stop
 from kgdist.cluster.device import deterministic
 from kgdist.cluster.group import Group, explained_failures, join
 from kgdist.config import Config, as_tree, differences, updated
-from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError, Stopped
 from kgdist.evaluation.perplexity import exp_or_inf
 from kgdist.kernels.forms import without_tf32
@@ -32,7 +31,7 @@ from kgdist.training.monitor import Monitor
 from kgdist.training.run_folder import clear_run, fixed_settings, has_results, open_run, warm_started
 from kgdist.training.schedule import Schedule, choose_variant, passes_per_step, planned_steps, with_lengths
 from kgdist.training.shares import Step
-from kgdist.training.staging import stage
+from kgdist.training.staging import staged_dataset
 from kgdist.training.start import model_card, new_dealer, warm_start
 from kgdist.training.validation import Validator
 
@@ -72,17 +71,14 @@ class _Started:
 
 class Trainer:
     def __init__(self, config: Config, group: Group, stack: contextlib.ExitStack) -> None:
-        self.group, self.folder, self.dataset = group, Path(config.paths.out), Dataset(config.paths.data)
+        self.group, self.folder = group, Path(config.paths.out)
         require_writable(self.folder)
+        self.dataset = staged_dataset(config.paths.data, config.train.stage_to)
         name, self.variant = choose_variant(config, self.dataset)
         planned = planned_steps(config.train, self.variant, self.dataset)
         train = with_lengths(config.train, planned)
         self.config = config = updated(config, self.dataset.settings, {"train": as_tree(train)})  # as it really runs
         self._last_step, self._validate_every = train.steps or 0, train.validate_every or 0
-        for mix in self.variant.mix:
-            self.dataset.shards(mix.corpus)
-        if train.stage_to:
-            self.dataset = stage(self.dataset, train.stage_to)
         self.validator = Validator(self.dataset, self.variant, config, group)
         self.checkpoints = Checkpoints(self.folder / "checkpoints", train.keep_checkpoints)
         users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
@@ -271,4 +267,4 @@ def train(config: Config) -> Trained:
     with explained_failures(config.train.timeout_seconds), contextlib.ExitStack() as stack:
         if config.train.deterministic:
             stack.enter_context(deterministic())
-        return Trainer(config, join(config.train.timeout_seconds), stack).run()
+        return Trainer(config, join(config.train.timeout_seconds, config.device), stack).run()

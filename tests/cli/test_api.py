@@ -9,7 +9,7 @@ import pytest
 
 from kgdist.api import Conversation, Fact, KgdistError, Responder
 from kgdist.knowledge import fact_cache
-from tests.helpers import kgdist, numbered, prepared, read_rows, run, write_rows
+from tests.helpers import kgdist, lacks, numbered, prepared, read_rows, run, write_rows
 
 DENSE = {"knowledge.retriever": "dense", "knowledge.top_k": 1}
 
@@ -18,9 +18,9 @@ def dense_or_skip(build):
     try:
         return build()
     except KgdistError as error:
-        if "knowledge.encoder: cannot load" not in str(error) or os.environ.get("KGDIST_REQUIRE_MODELS"):
+        if "knowledge.encoder: cannot load" not in str(error):
             raise
-        pytest.skip(f"for want of a network: {error}")
+        return lacks(f"a network: {error}")
 
 
 def facts(dish, name="Zed's"):

@@ -163,7 +163,7 @@ def test_gradients_can_travel_in_half_precision(sparse, tmp_path):
 def test_doctor(sparse, tmp_path):
     output = finish(start_ranks(2, "doctor", "--data", sparse.folder, "--out", tmp_path / "run", "--json"))[0]
     findings = {finding["check"]: finding for finding in json.loads(output.splitlines()[-1])["findings"]}
-    assert [finding["ok"] for finding in findings.values()] == [True] * 7
+    assert [finding["ok"] for finding in findings.values()] == [True] * 8
     assert "rank 1 of 2" in findings["ranks"]["detail"]
     assert "ms over" in findings["all-reduce"]["detail"]
     assert "kgdist prepare" in run(*KGDIST, "doctor", "--data", tmp_path / "nothing", ok=False).stdout

@@ -270,6 +270,19 @@ def test_a_deepspeed_file_is_honoured(toy, tmp_path):
     assert read_deepspeed_file(ROOT / "launch/deepspeed.json", 8).settings["train.clip_norm"] == 5
 
 
+def test_auto_in_a_scheduler_is_left_to_kgdist(toy, tmp_path):
+    automatic = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
+    scheduler = {
+        "type": "WarmupDecayLR",
+        "params": automatic | {"warmup_type": "linear", "last_batch_iteration": "auto"},
+    }
+    (tmp_path / "ds.json").write_text(json.dumps({"scheduler": scheduler}))
+    own = {"steps": 6, "learning_rate": 0.04, "warmup_steps": 2}
+    trained(toy, tmp_path / "run", {"paths.deepspeed_config": str(tmp_path / "ds.json"), "train": own})
+    rates = [row["learning_rate"] for row in read_rows(tmp_path / "run/metrics.jsonl")]
+    assert rates == pytest.approx([0, 0.02, 0.04, 0.03, 0.02, 0.01])
+
+
 @pytest.mark.parametrize(
     ("document", "message"),
     [
