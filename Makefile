@@ -51,6 +51,7 @@ benchmark: $(READY) $(OPENNMT)/.ready
 	$(BIN)/python -m benchmarks.decode_speed --opennmt $(OPENNMT)
 	$(BIN)/python -m benchmarks.data_parallel
 	$(BIN)/python -m benchmarks.host_speed
+	$(BIN)/python -m benchmarks.retrieval
 	$(BIN)/python -m benchmarks.chat_latency
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.endurance

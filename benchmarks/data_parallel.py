@@ -18,12 +18,12 @@ import torch
 from benchmarks.harness import ENV, FP32, hardware, log_rows, paper_size_data, take_turns, token_rate, training
 from benchmarks.train_speed import VARIANTS
 from kgdist.cli.request import columns
-from kgdist.config import load_config
 from kgdist.data.dataset import Dataset
 from kgdist.data.streams import Stream
 from kgdist.files import remove
 from kgdist.models.families import build_model
 from kgdist.models.protocol import Model
+from kgdist.settings import load_config
 from kgdist.training.shares import Dealer
 
 BATCH, WARM_UP = 128, 2  # the batch is of one rank

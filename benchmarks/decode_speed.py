@@ -17,12 +17,13 @@ from benchmarks.harness import KGDIST, gains_by_bf16, hardware, paper_size_data,
 from benchmarks.opennmt import OpenNMT
 from benchmarks.workload import Language
 from kgdist.cli.request import columns
-from kgdist.config import DecodeConfig, load_config
+from kgdist.config import DecodeConfig
 from kgdist.data.dataset import Dataset
 from kgdist.data.examples import encode_rows
 from kgdist.files import json_lines
 from kgdist.records import Conversation
 from kgdist.reranking.nbest import Header, Hypothesis, NBestRow
+from kgdist.settings import load_config
 
 BEAM, STEPS = 200, 30  # 29 words and EOS
 

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from kgdist.api import Conversation, Fact, Reply, Responder
 from kgdist.cli.request import columns
-from kgdist.config import parse_setting
 from kgdist.inputs.readers import read_conversations, read_facts
+from kgdist.settings import parse_setting
 
 PHONE = re.compile(r"(?<=phone number is )\+?[\d -]+\d")
 QUESTIONS = [

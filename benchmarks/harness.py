@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.workload import Language, write_corpus
-from kgdist.config import load_config
 from kgdist.data.dataset import MANIFEST
+from kgdist.settings import load_config
 
 KGDIST = (sys.executable, "-m", "kgdist")
 # The `kgdist` command asks torch for huge pages, which spares it page faults. The other contestants get them too.

@@ -14,10 +14,11 @@ import torch
 from benchmarks.harness import hardware, paper_size_data
 from benchmarks.train_speed import MIXES
 from kgdist.cli.request import columns
-from kgdist.config import load_config
 from kgdist.data.dataset import Dataset
 from kgdist.data.streams import Stream
 from kgdist.models.families import build_model
+from kgdist.settings import load_config
+from kgdist.training.augmentation import Augmenter
 from kgdist.training.capacities import Capacities
 from kgdist.training.shares import Dealer
 
@@ -29,7 +30,8 @@ def measure(dataset: Dataset, copy: bool, task: str, batch: int, ranks: int) -> 
     config = load_config(["paper"], [f"model.copy={copy}", f"train.batch_size={batch}"])
     with torch.device("meta"):
         model = build_model(config.model, dataset.manifest.vocabulary, reads_facts=True)
-    dealer = Dealer(model, [Stream(dataset, MIXES[task], 0)], config.train, 0, 0, ranks)
+    augmenter = Augmenter(dataset.tokenizer, "english", model.vary_share, model.decline_share) if copy else None
+    dealer = Dealer(model, [Stream(dataset, MIXES[task], 0)], config.train, 0, 0, ranks, augmenter)
     capacities, steps, rounds, shapes = Capacities(dealer), dealer.steps(0, longest_first=True), [], set()
     for _ in range(5):
         began = time.perf_counter()

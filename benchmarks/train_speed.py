@@ -24,10 +24,11 @@ from benchmarks.harness import (
 )
 from benchmarks.opennmt import OpenNMT
 from kgdist.cli.request import columns
-from kgdist.config import Mix, load_config
+from kgdist.config import Mix
 from kgdist.data.dataset import Dataset
 from kgdist.data.streams import Stream
 from kgdist.files import remove
+from kgdist.settings import load_config
 
 MIXES = {"nofacts": Mix("general", "nofacts"), "facts": Mix("grounded", "facts")}
 VARIANTS = {"nofacts": "seq2seq", "facts": "facts"}

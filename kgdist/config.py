@@ -1,20 +1,11 @@
 """The one typed, strict config that every command shares. `docs/configuration.md` explains each key."""
 
 import codecs
-import difflib
-import functools
-import re
-import tomllib
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, field
 
-from kgdist.errors import KgdistError
-
-PRESETS = Path(__file__).parent / "presets"
 USUAL_MAX_LENGTH = 30  # words of a reply
 EDITION = 2  # of the defaults and built-in recipes; presets/builtin/ has the earlier ones
 
@@ -251,129 +242,3 @@ class Config(Section, frozen=True):
     evaluate: EvaluateConfig = EvaluateConfig()
     experiment: ExperimentConfig = field(default_factory=ExperimentConfig)
     variants: dict[str, Variant] = {}
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The dotted keys of nested tables, with their values."""
-    for name, value in tree.items():
-        if isinstance(value, Mapping) and value:
-            yield from flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
-
-
-def as_tree(value: Any) -> dict[str, Any]:
-    """A config or section as the plain dicts and lists that a file would give."""
-    return msgspec.json.decode(msgspec.json.encode(value))
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    before, after = dict(flatten(old)), dict(flatten(new))
-    return [
-        f"{key} ({before.get(key)} -> {after.get(key)})" for key in before | after if before.get(key) != after.get(key)
-    ]
-
-
-@functools.cache
-def _defaults() -> dict[str, Any]:
-    return dict(flatten(as_tree(Config())))
-
-
-def merged(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
-    tree = dict(base)
-    for key, value in layer.items():
-        if "." in key:
-            key, rest = key.split(".", 1)
-            value = {rest: value}
-        below = tree.get(key)
-        tree[key] = merged(below if isinstance(below, dict) else {}, value) if isinstance(value, Mapping) else value
-    return tree
-
-
-class BuiltInRecipe(dict[str, Any]):
-    """A layer that ships with kgdist, and so may have been different in an earlier edition."""
-
-    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
-        super().__init__(settings)
-        self.name = name
-
-
-def read_recipe(name: str | Path) -> dict[str, Any]:
-    """A TOML file, or a recipe that ships with kgdist, by name."""
-    path = Path(name) if Path(name).is_file() else PRESETS / f"{name}.toml"
-    if not path.is_file():
-        names = ", ".join(sorted(preset.stem for preset in PRESETS.glob("*.toml")))
-        raise KgdistError(f"config {name} is neither a file nor a built-in recipe ({names})")
-    try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise KgdistError(f"{path} is not valid UTF-8 TOML: {error}") from None
-    # By content, since launch/ links to the recipes of a clone, which need not be the installed ones.
-    same = [preset.stem for preset in PRESETS.glob("*.toml") if preset.read_bytes() == path.read_bytes()]
-    return BuiltInRecipe(same[0], settings) if same else settings
-
-
-@functools.cache
-def former_edition(edition: int) -> dict[str, Any]:
-    """Its `defaults`, where they are not today's, and its `recipes`."""
-    return read_recipe(PRESETS / "builtin" / f"edition-{edition}.toml")
-
-
-def parse_setting(setting: str) -> dict[str, Any]:
-    """`key=value` as a layer. The value is TOML, or else plain text."""
-    key, equals, text = (part.strip() for part in setting.partition("="))
-    if not equals or not key:
-        raise KgdistError(f"--set {setting}: expected key=value")
-    default = _defaults().get(key)
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = text.lower() if isinstance(default, bool) else text
-    if isinstance(default, str) and not isinstance(value, str):
-        value = text
-    return {key: [value] if isinstance(default, list) and not isinstance(value, list) else value}
-
-
-def _explain(error: msgspec.ValidationError) -> str:
-    problem, _, place = str(error).partition(" - at `$.")
-    key = place.rstrip("`")
-    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-        key = f"{key}.{unknown[1]}".lstrip(".")
-        near = difflib.get_close_matches(key, _defaults(), n=1)
-        return f"unknown config key {key}" + (f"; did you mean {near[0]}?" if near else "")
-    if problem.startswith("Invalid enum value") and key in _defaults():
-        kind: Any = Config
-        for name in key.split("."):
-            kind = kind.__annotations__[name]
-        problem += f"; choose from {', '.join(filter(None, kind.__args__))}"
-    return f"config key {key}: {problem}"
-
-
-def _with_one_length(layer: Mapping[str, Any]) -> dict[str, Any]:
-    """Of `train.steps` and `train.epochs`, the one set last says how long a run is."""
-    tree = merged({}, layer)
-    if isinstance(train := tree.get("train"), dict) and train.get("epochs"):
-        train.setdefault("steps", None)
-    return tree
-
-
-def build_config(*layers: Mapping[str, Any]) -> Config:
-    """Defaults, then each layer in turn. Keys may be nested or dotted."""
-    edition = next((layer["edition"] for layer in reversed(layers) if "edition" in layer), EDITION)
-    if edition in range(1, EDITION):
-        defaults, recipes = former_edition(edition)["defaults"], former_edition(edition)["recipes"]
-        layers = defaults, *(recipes.get(one.name, one) if isinstance(one, BuiltInRecipe) else one for one in layers)
-    tree = functools.reduce(merged, map(_with_one_length, layers), read_recipe(PRESETS / "builtin" / "variants.toml"))
-    try:
-        return msgspec.convert(tree, Config, strict=False)
-    except msgspec.ValidationError as error:
-        raise KgdistError(_explain(error)) from None
-
-
-def load_config(recipes: Sequence[str | Path] = (), settings: Sequence[str] = ()) -> Config:
-    """What `--config` and `--set` give."""
-    return build_config(*map(read_recipe, recipes), *map(parse_setting, settings))
-
-
-def updated(config: Config, *layers: Mapping[str, Any]) -> Config:
-    return build_config(as_tree(config), *layers)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from kgdist.compression import read_bytes
-from kgdist.config import former_edition, merged
 from kgdist.errors import KgdistError
+from kgdist.settings import former_edition, merged
 
 T = TypeVar("T")
 Document = dict[str, Any]

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from kgdist.config import build_config, read_recipe
 from kgdist.preparing.prepare import prepare
 from kgdist.preparing.toy import write_toy_corpus
+from kgdist.settings import build_config, read_recipe
 from tests.helpers import ON_GPU, trained
 
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kgdist.config import ModelConfig, build_config
+from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples, Ragged
 from kgdist.preparing.prepare import prepare
+from kgdist.settings import build_config
 
 # The card is hidden from the tests of what is promised on a CPU. Those that need one run apart, with this variable.
 ON_GPU = os.environ.get("KGDIST_TEST_GPU") == "1"

@@ -12,7 +12,19 @@ from tests.helpers import ROOT
 LAYERS = [
     *("__main__", "train", "cli", "api", "serving", "experiment", "training", "reranking", "decoding", "evaluation"),
     *("models", "kernels", "preparing", "data", "knowledge", "inputs", "cluster"),
-    *("outputs", "formats", "config", "records", "text", "compression", "files", "progress", "errors", "__init__"),
+    *(
+        "outputs",
+        "formats",
+        "settings",
+        "config",
+        "records",
+        "text",
+        "compression",
+        "files",
+        "progress",
+        "errors",
+        "__init__",
+    ),
 ]
 
 

@@ -17,11 +17,11 @@ from kgdist import __version__
 from kgdist.cli.interface import COMMANDS, Command
 from kgdist.cli.request import Request
 from kgdist.cluster import identity, stop
-from kgdist.config import parse_setting, read_recipe
 from kgdist.errors import KgdistError, Stopped, first_line
 from kgdist.inputs import sources
 from kgdist.outputs import require_apart
 from kgdist.progress import escaped, notice
+from kgdist.settings import parse_setting, read_recipe
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not done, and worth running again
 _IN_TRAINING = (

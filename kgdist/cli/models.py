@@ -5,13 +5,14 @@ from pathlib import Path
 
 from kgdist.cli.request import Request, columns
 from kgdist.cluster.identity import identify
-from kgdist.config import EDITION, Config, as_tree, flatten, merged, read_recipe
+from kgdist.config import EDITION, Config
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from kgdist.experiment.demo import DEMO_FOLDER, DEMO_RECIPE, toy_data
 from kgdist.models.card import read_card
 from kgdist.progress import notice
 from kgdist.reranking import nbest
+from kgdist.settings import as_tree, flatten, merged, read_recipe
 from kgdist.training import run_folder
 from kgdist.training.deepspeed_config import read_deepspeed_file
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from kgdist.config import Config, build_config
+from kgdist.config import Config
+from kgdist.settings import build_config
 
 Layer = Mapping[str, Any]
 

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from kgdist.config import EDITION, Corpus, KnowledgeConfig, Split, TokenizerConfig, as_tree
+from kgdist.config import EDITION, Corpus, KnowledgeConfig, Split, TokenizerConfig
 from kgdist.data.examples import Examples
 from kgdist.data.remote import Mirror, Remote, is_url
 from kgdist.data.shards import block_in, read_block
@@ -21,6 +21,7 @@ from kgdist.files import verify
 from kgdist.formats import Versioned, decode_versioned, read_versioned
 from kgdist.knowledge.index import FactIndex
 from kgdist.records import Conversation
+from kgdist.settings import as_tree
 
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.model"

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from kgdist import files
-from kgdist.config import PRESETS, build_config, read_recipe
 from kgdist.data.dataset import stored_edition
 from kgdist.preparing.prepare import prepare
 from kgdist.preparing.toy import write_toy_corpus
 from kgdist.progress import notice
+from kgdist.settings import PRESETS, build_config, read_recipe
 
 DEMO_FOLDER = "runs/demo"
 DEMO_RECIPE = PRESETS / "demo.toml"

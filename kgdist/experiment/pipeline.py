@@ -4,7 +4,7 @@ import msgspec
 
 from kgdist import files
 from kgdist.cluster import stop
-from kgdist.config import Config, updated
+from kgdist.config import Config
 from kgdist.experiment.plan import Layers, Plan, make_plan
 from kgdist.experiment.report import html_report
 from kgdist.experiment.results import Results, collect, replies_output, weights_output
@@ -13,6 +13,7 @@ from kgdist.outputs import Output, versioned
 from kgdist.progress import notice
 from kgdist.reranking.generation import generate
 from kgdist.reranking.writing import nbest_output
+from kgdist.settings import updated
 from kgdist.training.trainer import train
 
 

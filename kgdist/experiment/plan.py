@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kgdist.cluster.identity import identify
-from kgdist.config import Config, merged, read_recipe, updated
+from kgdist.config import Config
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from kgdist.evaluation.controls import apply_control
@@ -15,6 +15,7 @@ from kgdist.models.families import PAPERS, family_name
 from kgdist.models.storage import recorded_checksum
 from kgdist.progress import notice
 from kgdist.records import Conversation
+from kgdist.settings import merged, read_recipe, updated
 from kgdist.training.deepspeed_config import read_deepspeed_file
 from kgdist.training.schedule import choose_variant, missing_streams, passes_per_step, planned_steps
 

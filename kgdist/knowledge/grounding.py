@@ -132,7 +132,10 @@ class Grounder:
         if others := range(len(self.index)) if everywhere else self._of_no_entity:
             found = retriever.search(query, [others], k)
             related = found.scores > retriever.unrelated
-            rankings.append(Ranking(found.facts[related], found.scores[related]))
+            scores = found.scores[related]
+            if spans:  # "What does it cost?" is likelier to be about the subject than about shipping
+                scores = (scores + retriever.unrelated) / 2
+            rankings.append(Ranking(found.facts[related], scores))
         if len(rankings) < 2:
             return rankings[0].facts if rankings else np.empty(0, np.int64)
         facts, scores = (

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from kgdist import files
-from kgdist.config import differences
 from kgdist.data.dataset import FACTS, MANIFEST, SHEET, TOKENIZER, Dataset
 from kgdist.errors import KgdistError
 from kgdist.outputs import require_writable
+from kgdist.settings import differences
 
 _WORK = ".kgdist.partial"
 _NOT_USERS = (_WORK, "lost+found")

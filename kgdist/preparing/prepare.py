@@ -15,7 +15,7 @@ import numpy as np
 
 from kgdist import files
 from kgdist.cluster.workers import WorkerPool
-from kgdist.config import Config, TokenizerConfig, as_tree
+from kgdist.config import Config, TokenizerConfig
 from kgdist.data.dataset import FACTS, TOKENIZER, Dataset, InputReport, Vocabulary
 from kgdist.data.shards import BLOCK
 from kgdist.data.tokenizer import train_tokenizer
@@ -32,6 +32,7 @@ from kgdist.preparing.holdout import TRAINING_INPUTS, Fate, Planner
 from kgdist.preparing.stages import CONVERSATIONS, CORPUS_OF, Encoded, Piece, SplitPiece, Workspace
 from kgdist.progress import notice
 from kgdist.records import Conversation
+from kgdist.settings import as_tree
 
 _INPUTS = (*CONVERSATIONS, "facts", "answers")
 _Planned = tuple[list[int], list[int], dict[str, int]]  # a `Plan` without its fates

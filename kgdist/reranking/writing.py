@@ -9,11 +9,11 @@ from pathlib import Path
 from kgdist import files
 from kgdist.cluster.identity import identify, work_share
 from kgdist.cluster.parts import Parts, Work
-from kgdist.config import as_tree, differences
 from kgdist.errors import KgdistError
 from kgdist.outputs import Output, versioned
 from kgdist.progress import notice
 from kgdist.reranking.nbest import Header, NBestRow, parse_row, read_header, read_rows
+from kgdist.settings import as_tree, differences
 
 IsCurrent = Callable[[int, NBestRow], bool]  # whether a stored row, by its number, still follows from the job's input
 

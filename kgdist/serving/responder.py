@@ -10,7 +10,6 @@ from msgspec.structs import asdict, replace
 
 from kgdist.cluster.device import claim_device
 from kgdist.cluster.identity import Identity
-from kgdist.config import as_tree, build_config
 from kgdist.data.dataset import MANIFEST, Dataset
 from kgdist.data.examples import encode_rows
 from kgdist.decoding.search import Searcher
@@ -26,6 +25,7 @@ from kgdist.progress import notice
 from kgdist.records import Conversation, Fact, RawConversation, RawFact, Reply
 from kgdist.reranking.generation import n_best_row, with_reverse_scores
 from kgdist.reranking.rerank import Weights, read_weights, reply_of
+from kgdist.settings import as_tree, build_config
 from kgdist.text import well_formed
 
 Facts = str | Path | Iterable[str | Path] | Iterable[Fact]

@@ -16,9 +16,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
-from kgdist.config import Config, as_tree, flatten
+from kgdist.config import Config
 from kgdist.evaluation.perplexity import exp_or_inf
 from kgdist.progress import notice
+from kgdist.settings import as_tree, flatten
 from kgdist.training.checkpoints import Progress
 from kgdist.training.engine import Outcome
 from kgdist.training.run_folder import EVENTS, own_files

@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 
 from kgdist import files
-from kgdist.config import EDITION, Config, Variant, as_tree, differences
+from kgdist.config import EDITION, Config, Variant
 from kgdist.errors import KgdistError
 from kgdist.formats import Versioned, read_versioned
+from kgdist.settings import as_tree, differences
 
 RECORD = "run.json"
 CHECKPOINT, EVENTS = r"checkpoints/step-\d{9,}\.safetensors", r"tensorboard/events\.out\.tfevents\.\d+\.\d{9,}\.\d+"

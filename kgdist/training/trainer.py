@@ -14,7 +14,7 @@ from kgdist import files
 from kgdist.cluster import stop
 from kgdist.cluster.device import deterministic
 from kgdist.cluster.group import Group, explained_failures, join
-from kgdist.config import Config, as_tree, differences, updated
+from kgdist.config import Config
 from kgdist.errors import KgdistError, Stopped
 from kgdist.evaluation.perplexity import exp_or_inf
 from kgdist.kernels.forms import without_tf32
@@ -23,6 +23,7 @@ from kgdist.models.export import save_export
 from kgdist.models.storage import load_tensors
 from kgdist.outputs import require_writable
 from kgdist.progress import notice
+from kgdist.settings import as_tree, differences, updated
 from kgdist.training.checkpoints import Checkpoints, Progress
 from kgdist.training.deepspeed_config import read_deepspeed_file
 from kgdist.training.engine import Engine, Outcome, PendingOutcome

@@ -7,9 +7,10 @@ import zipfile
 import pytest
 
 from kgdist.cli.interface import COMMANDS
-from kgdist.config import PRESETS, Config, as_tree, flatten, load_config
+from kgdist.config import Config
 from kgdist.errors import KgdistError
 from kgdist.experiment.tables import Table, latex, markdown
+from kgdist.settings import PRESETS, as_tree, flatten, load_config
 from tests.helpers import ROOT, kgdist, refused, run, sets, write_rows
 
 KEYS = dict(flatten(as_tree(Config())))
@@ -121,7 +122,7 @@ def test_users_text_stays_text_in_tables():
 def test_the_wheel_works_without_the_checkout(tmp_path):
     run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    program = "from kgdist.config import *; print(PRESETS, load_config(['paper']).model.hidden_size)"
+    program = "from kgdist.settings import *; print(PRESETS, load_config(['paper']).model.hidden_size)"
     assert run(sys.executable, "-c", program, cwd=tmp_path / "site").stdout.split() == [
         str(tmp_path / "site/kgdist/presets"),
         "512",

@@ -13,11 +13,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kgdist.config import Mix, build_config
+from kgdist.config import Mix
 from kgdist.data import remote
 from kgdist.data.dataset import Dataset
 from kgdist.data.streams import Stream
 from kgdist.errors import KgdistError
+from kgdist.settings import build_config
 from kgdist.training.trainer import train
 from tests.helpers import (
     TINY,

@@ -8,7 +8,7 @@ import pytest
 
 from kgdist.api import Responder
 from kgdist.cli.main import main
-from kgdist.config import EDITION, Config, as_tree, flatten, former_edition, load_config
+from kgdist.config import EDITION, Config
 from kgdist.data.dataset import Dataset, Manifest
 from kgdist.evaluation.human import Key
 from kgdist.experiment.results import Results
@@ -18,6 +18,7 @@ from kgdist.models.card import ModelCard
 from kgdist.models.storage import load_tensors
 from kgdist.reranking.nbest import Header, read_rows
 from kgdist.reranking.rerank import read_weights, rerank
+from kgdist.settings import as_tree, flatten, former_edition, load_config
 from kgdist.training.checkpoints import Progress
 from kgdist.training.run_folder import CHANGEABLE, RunRecord, stored_edition
 from kgdist.training.trainer import train

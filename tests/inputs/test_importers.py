@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from kgdist.config import build_config
 from kgdist.errors import KgdistError
 from kgdist.inputs.importers.convert import convert
+from kgdist.settings import build_config
 from tests.helpers import kgdist, prepared, read_rows, write_rows
 
 

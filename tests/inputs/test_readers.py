@@ -13,12 +13,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kgdist.config import ReaderConfig, build_config
+from kgdist.config import ReaderConfig
 from kgdist.errors import KgdistError
 from kgdist.inputs.cells import as_list
 from kgdist.inputs.importers.convert import convert
 from kgdist.inputs.readers import RawExchange, chunks, read_facts, read_replies
 from kgdist.records import Conversation, Fact
+from kgdist.settings import build_config
 from tests.helpers import kgdist, read_rows, refused
 
 ROWS = [{"context": ["Où est-ce?", 'it\'s "here"'], "response": "Là, 5"}, {"context": ["a"], "response": "b"}]

@@ -240,6 +240,12 @@ def test_all_facts_are_searched_only_when_nothing_links_and_the_model_is_told_wh
     assert grounder(HOTEL, retriever="tfidf").ground(Conversation(["bus"])).facts == []
 
 
+def test_the_subjects_fact_comes_before_a_like_one_of_no_entity_unless_that_is_asked_for():
+    facts = [Fact("Summit Stove", "The Summit Stove costs $103."), Fact("", "Shipping costs $9.")]
+    for question, fact in (("What does it cost?", facts[0]), ("What does shipping cost?", facts[1])):
+        assert grounder(facts).ground(Conversation(["I like the Summit Stove.", question])).facts[0] == fact.text
+
+
 def test_a_few_own_facts_are_ranked_too():
     row = Conversation(["any tea?"], facts=["hot soup", "cold tea"])
     assert grounder().ground(row).facts == ["cold tea", "hot soup"]

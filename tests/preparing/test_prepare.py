@@ -9,11 +9,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from kgdist.config import Mix, read_recipe
+from kgdist.config import Mix
 from kgdist.data.shards import read_block
 from kgdist.data.streams import Stream
 from kgdist.errors import KgdistError
 from kgdist.inputs import sources
+from kgdist.settings import read_recipe
 from tests.drill import drill_prepare
 from tests.helpers import KGDIST, kgdist, numbered, prepared, read_rows, refused, run, sets, write_rows
 

@@ -10,7 +10,7 @@ import sacrebleu
 from msgspec.structs import replace
 
 from kgdist.api import Responder
-from kgdist.config import DecodeConfig, EvaluateConfig, build_config
+from kgdist.config import DecodeConfig, EvaluateConfig
 from kgdist.data.examples import encode_rows
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bleu import Bleu
@@ -22,6 +22,7 @@ from kgdist.reranking.generation import generate, rescore
 from kgdist.reranking.mert import Lists, tune
 from kgdist.reranking.nbest import Header, Hypothesis, NBestRow, read_rows
 from kgdist.reranking.rerank import Weights, rerank
+from kgdist.settings import build_config
 from tests import helpers
 from tests.drill import drill_generate
 from tests.helpers import finish, kgdist, numbered, prepared, refused, sets, start_ranks, trained

@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks.textbook import Textbook
 from kgdist.cluster.identity import Identity
-from kgdist.config import build_config
 from kgdist.kernels import tiling
 from kgdist.models.batch import tensors_of
 from kgdist.models.dropout import Dropout
 from kgdist.models.export import load_export
+from kgdist.settings import build_config
 from kgdist.training import checkpoints, engine
 from kgdist.training.capacities import Capacities
 from kgdist.training.graphs import Recorder
