@@ -186,7 +186,8 @@ def encode_rows(rows: Sequence[Conversation], tokenizer: Tokenizer, truncated: C
 
     sources = [separator.join(map(pack, row.context)) for row in rows]
     targets = [pack(row.response or "") for row in rows]
-    facts = fit("facts", [pack(fact) for row in rows if row.facts for fact in row.facts], limits.max_fact_tokens)
+    texts = (fact for row in rows if row.facts for fact in row.facts)
+    facts = fit("facts", list(map(functools.cache(pack), texts)), limits.max_fact_tokens)  # rows share their facts
     if any(row.fact_entities for row in rows):
         names = (name for row in rows for name in row.fact_entities or [""] * len(row.facts or ()))
         labels = [pack(name)[: _LONGEST_NAME * dtype.itemsize] + separator if name else b"" for name in names]

@@ -1,7 +1,6 @@
 """From a conversation to its facts: link, then retrieve. `prepare`, `respond`, `chat` and the API all come here."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -110,15 +109,18 @@ class Grounder:
     def _varied(self, query: Any, span: range, k: int) -> Ranking:
         """Facts that differ only in their numbers, such as a hotel's 20 room prices, do not take every place."""
         ranking = self.index.retriever.search(query, [span], _LOOKED_AT * k)
-        seen = Counter[bytes]()
+        if len(ranking.facts) <= k:
+            return ranking
+        seen: dict[bytes, int] = {}
         order: list[int] = []
         passed_over: list[int] = []
-        for place, fact in enumerate(ranking.facts.tolist() if len(ranking.facts) > k else ()):
-            seen[form := self.index.store.text(fact).encode().translate(None, b"0123456789")] += 1
+        for place, fact in enumerate(ranking.facts.tolist()):
+            form = self.index.store.text(fact).encode().translate(None, b"0123456789")
+            seen[form] = seen.get(form, 0) + 1
             (order if seen[form] <= _ALIKE else passed_over).append(place)
             if len(order) == k:
                 break
-        chosen = sorted([*order, *passed_over][:k]) or slice(k)
+        chosen = sorted([*order, *passed_over][:k])
         return Ranking(ranking.facts[chosen], ranking.scores[chosen])
 
     def _search(self, query: Any, entities: list[int], everywhere: bool) -> np.ndarray:
@@ -164,8 +166,11 @@ class Grounder:
 
         A search of all facts leaves out those of the `hidden` entities.
         """
-        entities = list(map(self.subjects.entities, rows))
-        queries = self.index.retriever.encode(list(map(self._query, rows, entities)))
+        entities, asked = [], []
+        for row in rows:  # in one pass, while the linker still remembers the row's turns
+            entities.append(self.subjects.entities(row))
+            asked.append(self._query(row, entities[-1]))
+        queries = self.index.retriever.encode(asked)
         return [self._grounded(*each, hidden) for each in zip(rows, entities, queries)]
 
     def ground(self, row: Conversation) -> Conversation:

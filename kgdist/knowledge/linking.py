@@ -1,6 +1,7 @@
 """Entity linking: which entities does a turn mention, by @handle, #hashtag, name or alias?"""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -110,7 +111,8 @@ class Linker:
     def _near_matches(self, turn: _Turn, exact: list[_Match]) -> Iterator[_Match]:
         """A word of a name that is rightly written is no slip, nor is an ordinary one in lower case."""
         taken = {place for match in exact for place in range(match.start, match.stop)}
-        for place, (word, key) in enumerate(zip(turn.written, turn.keys)):
+        for place in itertools.compress(itertools.count(), map(self._typos.corrections, turn.keys)):
+            word, key = turn.written[place], turn.keys[place]
             if not (place in taken or key in self._stop_words or (key in self._ordinary and word.islower())):
                 readings = self._typos.readings(turn.keys, place)
                 yield from (

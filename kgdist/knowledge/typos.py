@@ -32,10 +32,12 @@ class Typos:
         for word in self._places:
             for shortened in _shortened(word):
                 self._by_shortened[shortened].append(word)
-        self._corrections = functools.lru_cache(1 << 16)(self._correct)
+        self.corrections = functools.lru_cache(1 << 17)(self._correct)
 
     def _correct(self, word: str) -> list[tuple[str, ...]]:
         """The words of names that this may stand for: one, or two whose space is lost or mistyped."""
+        if not self._places or not _can_slip(word):
+            return []
         near = sorted({other for shortened in _shortened(word) for other in self._by_shortened.get(shortened, ())})
         pairs = ((word[:cut], word[cut + gap :]) for cut in range(1, len(word)) for gap in (0, 1))
         return [
@@ -45,7 +47,7 @@ class Typos:
 
     def readings(self, words: Sequence[str], place: int) -> Iterator[tuple[int, int, str]]:
         """If the word at this place is a slip: runs of words around it, and what each would then say."""
-        for correction in self._corrections(words[place]) if _can_slip(words[place]) else ():
+        for correction in self.corrections(words[place]):
             for before, count in self._places[correction[0]]:
                 start, stop = place - before, place - before + count - len(correction) + 1
                 if start >= 0 and place < stop <= len(words):

@@ -53,6 +53,7 @@ def folded(text: str) -> str:
     return text.lower() if text.isascii() else _folded(text)
 
 
+@functools.lru_cache(1 << 17)
 def key_of(word: str) -> str:
     """`Joe's`, `@joes` and `#JOES` all give `joes`."""
     if word.isalnum():

@@ -25,16 +25,11 @@ def _bare(turn: str) -> bytes:
 
 def _hashes(turns: list[str]) -> list[int]:
     """Letter case, Unicode form, spaces and punctuation do not tell turns apart, unless a turn has nothing else."""
+    # ASCII takes one call for all turns. No UTF-8 holds the byte 255.
+    plain = b"\xff".join(map(str.encode, turns)).lower().translate(None, _IGNORED_ASCII).split(b"\xff")
     return [
-        xxh3_64_intdigest(
-            (
-                turn.encode().lower().translate(None, _IGNORED_ASCII)
-                if turn.isascii() and "&" not in turn
-                else _bare(turn)
-            )
-            or turn.strip().encode()
-        )
-        for turn in turns
+        xxh3_64_intdigest((bare if turn.isascii() and "&" not in turn else _bare(turn)) or turn.strip().encode())
+        for turn, bare in zip(turns, plain)
     ]
 
 

@@ -105,6 +105,12 @@ class Workspace:
     def rows(self, piece: Piece) -> list[Conversation]:
         return msgspec.msgpack.decode(self.path("rows", piece.number).read_bytes(), type=list[Conversation])
 
+    def rows_by_number(self, piece: Piece) -> Callable[[int], Conversation]:
+        """For a stage that looks at few of them."""
+        raw = msgspec.msgpack.decode(self.path("rows", piece.number).read_bytes(), type=list[msgspec.Raw])
+        decode = msgspec.msgpack.Decoder(Conversation).decode
+        return lambda number: decode(raw[number])
+
     def keys(self, piece: Piece) -> RowKeys:
         arrays = safetensors.numpy.load(self.path("keys", piece.number).read_bytes())
         return RowKeys(Ragged(arrays["turns"], arrays["lengths"]), arrays["dialogue_ids"])
@@ -224,24 +230,24 @@ def apply_split(space: Workspace, word_share: float, unseen: list[int], sample: 
     """Apply the plan to a piece: set its held-out rows aside, and count the words of a share of the others."""
 
     def work() -> SplitPiece:
-        rows = space.rows(piece)
+        row_at = space.rows_by_number(piece)
         if piece.input in TRAINING_INPUTS:
-            fates = np.load(space.path("plan", piece.input), mmap_mode="r")[piece.first :][: len(rows)].copy()
+            fates = np.load(space.path("plan", piece.input), mmap_mode="r")[piece.first :][: piece.rows].copy()
         else:
-            fates = np.full(len(rows), Fate[piece.input.upper()], np.int8)
+            fates = np.full(piece.rows, Fate[piece.input.upper()], np.int8)
         if unseen:
             names = subjects_of(space).store.names
             linker = Linker(((name, entity) for entity in unseen for name in names[entity]), forgiving=True)
             held = {entity_key(names[entity][0]) for entity in unseen}
             for number in np.flatnonzero(fates == Fate.TRAIN):
-                row = rows[number]
+                row = row_at(number)
                 given = map(entity_key, row.entities or ())
                 if held.intersection(given) or any(map(linker.mentions, [*row.context, row.response or ""])):
                     fates[number] = Fate.UNSEEN_ENTITY
         kept = np.flatnonzero(fates == Fate.TRAIN)
         words: Counter[str] = Counter()
         for number in kept[_row_keys(space, piece, kept, 1) / 2.0**64 <= word_share].tolist():
-            row = rows[number]
+            row = row_at(number)
             own = row.facts if row.facts and space.config.tokenizer.type != "word" else ()
             words.update(" ".join([*row.context, row.response or "", *own]).split())
         write_bytes(space.path("words", piece.number), msgspec.msgpack.encode(words))
@@ -252,11 +258,11 @@ def apply_split(space: Workspace, word_share: float, unseen: list[int], sample: 
 
         return SplitPiece(
             np.bincount(fates, minlength=len(Fate)).tolist(),
-            {int(fate): [rows[n] for n in np.flatnonzero(fates == fate)] for fate in (Fate.DEV, Fate.TEST)},
+            {int(fate): [row_at(n) for n in np.flatnonzero(fates == fate)] for fate in (Fate.DEV, Fate.TEST)},
             [
-                (n, with_entities(rows[n - piece.first]))
+                (n, with_entities(row_at(n - piece.first)))
                 for n in sample
-                if piece.input == "train" and 0 <= n - piece.first < len(rows)
+                if piece.input == "train" and 0 <= n - piece.first < piece.rows
             ],
         )
 
