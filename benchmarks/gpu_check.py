@@ -48,11 +48,11 @@ class Sizes:
     steps: dict[int, int]  # timed, by batch size; the baselines take a fifth as many
     held_out: int
     beam: int
-    changes: tuple[str, ...] = ()
+    changes: tuple[str, ...] = ()  # they come last, and so win
 
 
 ON_A_GPU = Sizes({128: 500, 1024: 100, 32: 500}, held_out=2_000, beam=200)
-REHEARSAL = Sizes({128: 5, 1024: 5, 32: 5}, held_out=600, beam=2, changes=("model.hidden_size=8",))
+REHEARSAL = Sizes({128: 5, 1024: 5, 32: 5}, held_out=600, beam=2, changes=("model.hidden_size=8", "train.batch_size=8"))
 
 
 def command(*arguments: object) -> float:

@@ -1,6 +1,7 @@
 """The jobs of `prepare`. Each works on one piece, in any process on any node, and is done at most once."""
 
 import functools
+import gc
 import io
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -91,6 +92,7 @@ class Workspace:
         """The result of `work`, which a killed run may already have done."""
         path = self.folder / "done" / name
         if not path.exists():
+            gc.set_threshold(200_000)  # rows are many small lists without cycles, and not worth searching so often
             write_bytes(path, msgspec.msgpack.encode(work()))
         return msgspec.msgpack.decode(path.read_bytes(), type=kind)
 
@@ -239,7 +241,7 @@ def apply_split(space: Workspace, word_share: float, unseen: list[int], sample: 
             names = subjects_of(space).store.names
             linker = Linker(((name, entity) for entity in unseen for name in names[entity]), forgiving=True)
             held = {entity_key(names[entity][0]) for entity in unseen}
-            for number in np.flatnonzero(fates == Fate.TRAIN):
+            for number in np.flatnonzero(fates == Fate.TRAIN).tolist():
                 row = row_at(number)
                 given = map(entity_key, row.entities or ())
                 if held.intersection(given) or any(map(linker.mentions, [*row.context, row.response or ""])):
@@ -258,7 +260,7 @@ def apply_split(space: Workspace, word_share: float, unseen: list[int], sample: 
 
         return SplitPiece(
             np.bincount(fates, minlength=len(Fate)).tolist(),
-            {int(fate): [row_at(n) for n in np.flatnonzero(fates == fate)] for fate in (Fate.DEV, Fate.TEST)},
+            {int(fate): [row_at(n) for n in np.flatnonzero(fates == fate).tolist()] for fate in (Fate.DEV, Fate.TEST)},
             [
                 (n, with_entities(row_at(n - piece.first)))
                 for n in sample
