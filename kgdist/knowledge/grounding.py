@@ -1,6 +1,7 @@
 """From a conversation to its facts: link, then retrieve. `prepare`, `respond`, `chat` and the API all come here."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -85,6 +86,7 @@ class Grounder:
         """`fits` says whether the model can read a fact whole. A row's own facts are cut into pieces that do."""
         self.index, self.subjects, self._config, self._fits = index, subjects, subjects.config, fits
         self._is_papers = self._config.retriever == "tfidf"
+        self._is_repetitive = functools.lru_cache(1 << 17)(self._has_many_alike)
         self._of_no_entity = index.store.facts_of(index.store.entities.get(""))
 
     def pieces(self, facts: Sequence[str]) -> list[str]:
@@ -106,16 +108,22 @@ class Grounder:
         ranking = Ranking.best(np.arange(len(facts)), self.index.retriever.score(query, facts), k)
         return [facts[number] for number in ranking.facts]
 
+    def _form(self, fact: int) -> bytes:
+        return self.index.store.text(fact).encode().translate(None, b"0123456789")
+
+    def _has_many_alike(self, span: range) -> bool:
+        return max(Counter(map(self._form, span)).values(), default=0) > _ALIKE
+
     def _varied(self, query: Any, span: range, k: int) -> Ranking:
         """Facts that differ only in their numbers, such as a hotel's 20 room prices, do not take every place."""
+        if len(span) <= k or not self._is_repetitive(span):
+            return self.index.retriever.search(query, [span], k)
         ranking = self.index.retriever.search(query, [span], _LOOKED_AT * k)
-        if len(ranking.facts) <= k:
-            return ranking
         seen: dict[bytes, int] = {}
         order: list[int] = []
         passed_over: list[int] = []
         for place, fact in enumerate(ranking.facts.tolist()):
-            form = self.index.store.text(fact).encode().translate(None, b"0123456789")
+            form = self._form(fact)
             seen[form] = seen.get(form, 0) + 1
             (order if seen[form] <= _ALIKE else passed_over).append(place)
             if len(order) == k:

@@ -22,6 +22,12 @@ def _names_of_subject(row: Conversation, subjects: Subjects) -> Iterable[str]:
     return (name for entity in entities for name in subjects.store.names[entity])
 
 
+def _capitalised_within(text: str) -> set[str]:
+    within = _SENTENCE_START.sub(" ", text) if not text.islower() else ""
+    words = word_pattern(text).findall(within) if not within.islower() else ()
+    return {key_of(word) for word in words if word[0].isupper()}
+
+
 def ordinary_words(general: Iterable[Conversation], grounded: Iterable[Conversation], subjects: Subjects) -> set[str]:
     """Those that are in lower case in more turns than they are capitalised, or name what the row is about."""
     plain, as_name = Counter[str](), Counter[str]()
@@ -33,8 +39,7 @@ def ordinary_words(general: Iterable[Conversation], grounded: Iterable[Conversat
                 seen.add(turn)
                 text = visible(turn)
                 words = set(word_pattern(text).findall(text))
-                within = set(word_pattern(text).findall(_SENTENCE_START.sub(" ", text)))
-                lower = {key_of(word) for word in words if word.islower()}
+                lower = set(map(key_of, filter(str.islower, words)))
                 plain.update(lower - own)
-                as_name.update(lower & own | {key_of(word) for word in within if word[0].isupper()})
+                as_name.update(lower & own | _capitalised_within(text))
     return {word for word, count in plain.items() if count >= 2 and count > as_name[word]}

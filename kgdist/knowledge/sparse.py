@@ -149,17 +149,23 @@ class SparseRetriever:
         return np.array([sum(weight * vector.get(term, 0) for term, weight in asked.items()) for vector in vectors])
 
     def search(self, query: Query, spans: Sequence[range], k: int) -> Ranking:
-        postings, (starts, stops) = self._postings, (edges := bounds(spans))
-        firsts, ends = postings.key.searchsorted(query.terms[:, None] << 32 | edges[:, None])  # each [terms, spans]
+        postings, edges = self._postings, bounds(spans)
+        # A span's two ends are looked up one after the other, while that part of the keys is in the cache.
+        places = postings.key.searchsorted(query.terms[:, None, None] << 32 | edges.T)  # [terms, spans, 2]
+        firsts, ends = places[..., 0].ravel(), places[..., 1].ravel()
         if len(spans) == 1 and len(spans[0]) >= _PRUNED_FROM:
-            return self._search_many(query, firsts[:, 0], ends[:, 0], spans[0], k)
-        counts, before = (ends - firsts).ravel(), offsets(stops - starts)
-        found = joined_ranges(firsts.ravel(), counts)
-        # From a posting's key to its fact's place among the spans' facts.
-        shifts = (before[:-1] - starts - (query.terms[:, None] << 32)).ravel().repeat(counts)
+            return self._search_many(query, firsts, ends, spans[0], k)
+        counts = ends - firsts
+        found = joined_ranges(firsts, counts)
+        owners = postings.key[found] & 0xFFFFFFFF
         products = postings.weight[found] * query.weights.repeat(len(spans)).repeat(counts)
-        scores = np.bincount(postings.key[found] + shifts, products, before[-1])
-        return Ranking.best(joined_ranges(starts, stops - starts), scores, k)
+        if len(spans) == 1:
+            facts, shifts = np.arange(spans[0].start, spans[0].stop), -edges[0]
+        else:  # from a fact's number to its place among the spans' facts
+            sizes = edges[1] - edges[0]
+            facts = joined_ranges(edges[0], sizes)
+            shifts = np.tile(offsets(sizes)[:-1] - edges[0], len(query.terms)).repeat(counts)
+        return Ranking.best(facts, np.bincount(owners + shifts, products, len(facts)), k)
 
     def _search_many(self, query: Query, firsts: np.ndarray, ends: np.ndarray, span: range, k: int) -> Ranking:
         """MaxScore (Turtle and Flood, 1995): once the terms left could lift no further fact into the top k, their

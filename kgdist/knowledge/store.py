@@ -44,7 +44,7 @@ class FactStore(Stored):
         return (self.first_fact.searchsorted(facts, side="right") - 1).tolist()
 
     def text(self, fact: int) -> str:
-        return self.joined_text(range(fact, fact + 1))
+        return str(self.text_bytes.data[self.text_offsets.item(fact) : self.text_offsets.item(fact + 1)], "utf-8")
 
     def joined_text(self, facts: range) -> str:
         return str(self.text_bytes.data[self.text_offsets[facts.start] : self.text_offsets[facts.stop]], "utf-8")
