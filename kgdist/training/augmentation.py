@@ -21,6 +21,7 @@ _LONG_NUMBER = 4  # digits in a row; nobody says so many without grounds
 _FEW_DIGITS_SHARE = 0.3  # of new numbers are drawn from three digits, so that they repeat: those are the hard ones
 _ONE_TURN_SHARE = 0.3  # of the rows that vary
 _ALL_FACTS_SHARE = 0.12  # of the rows that lose their grounds lose every fact
+_ALL = slice(None)
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 _POWERS = np.cumprod(np.full(64, _BASE))
 
@@ -65,8 +66,8 @@ class _Items:
     example: np.ndarray
     part: np.ndarray
 
-    def also_in(self, part: int) -> np.ndarray:
-        return among(self.key, np.sort(self.key[self.part == part]))
+    def also_in(self, part: int, which: np.ndarray | slice = _ALL) -> np.ndarray:
+        return among(self.key[which], np.sort(self.key[self.part == part]))
 
 
 def _spelling(text: str) -> tuple[np.uint64, int]:
@@ -90,6 +91,7 @@ class Augmenter:
         self._digit_tokens = np.array(tokenizer.digit_tokens)
         self._digits = np.full(len(texts), -1)
         self._digits[self._digit_tokens.astype(int)] = np.arange(len(self._digit_tokens))
+        self._is_digit = self._digits >= 0
         self._has_digit = np.array([any(map(str.isdecimal, text)) for text in letters])
         self._starts_word = tokenizer.starts_word | (np.arange(len(texts)) == SEP)
         capitals = np.array([text[:1].isupper() and key not in stop_words for text, key in zip(texts, letters)])
@@ -107,7 +109,7 @@ class Augmenter:
 
     def __call__(self, examples: Examples, lots: np.ndarray) -> Examples:
         tokens = _Tokens.of(examples)
-        digits = np.flatnonzero(self._digits[tokens.sequences.values] >= 0)
+        digits = np.flatnonzero(self._is_digit.take(tokens.sequences.values))
         runs = tokens.runs(digits, np.diff(digits, prepend=-2) > 1)
         numbers = tokens.items(runs, scramble(self._digits[tokens.sequences.values[digits]] + 10 * runs.places), lots)
         in_facts = numbers.also_in(FACTS)
@@ -144,7 +146,7 @@ class Augmenter:
 
     def _vary_names(self, values: np.ndarray, tokens: _Tokens, lots: np.ndarray, varies: np.ndarray) -> None:
         """The first token of a capitalised word gives way to another such, which makes a name never seen before."""
-        places = np.flatnonzero(self._starts_name[values])
+        places = np.flatnonzero(self._starts_name.take(values))
         places = places[varies[tokens.example[tokens.sequence[places]]]]
         names = tokens.items(Ragged(places, np.ones(len(places), int)), values[places].astype(np.uint64), lots)
         within_target = (names.part == TARGET) & (places > tokens.sequences.starts[names.sequence])
@@ -160,13 +162,16 @@ class Augmenter:
         letters_before = starts_of(sizes) - starts_of(sizes)[runs.starts].repeat(runs.lengths)
         shifts = np.append(np.uint64(1), _POWERS)[letters_before.clip(max=len(_POWERS))]
         words = tokens.items(runs, self._hashes[values] * shifts, lots)
-        taken = (words.part == TARGET) & words.also_in(FACTS) & ~words.also_in(SOURCE)
-        taken &= ~among(words.content, self._stop_words)
-        is_number = np.bincount(runs.owners, self._has_digit[values], len(runs)) > 0
-        draws = np.where(taken, uniform(words.key, 6) + 0.7 * is_number, -1.0)  # numbers are the likelier to be drawn
-        highest = np.zeros(len(examples))
-        np.maximum.at(highest, words.example, draws)
-        drawn = among(words.key, np.sort(words.key[draws == highest[words.example]]))
+        taken = np.flatnonzero(words.part == TARGET)
+        taken = taken[words.also_in(FACTS, taken) & ~words.also_in(SOURCE, taken)]
+        taken = taken[~among(words.content[taken], self._stop_words)]
+        is_number = np.bincount(runs.owners, self._has_digit[values], len(runs))[taken] > 0
+        draws = uniform(words.key[taken], 6) + 0.7 * is_number  # numbers are the likelier to be drawn
+        highest, chosen = np.zeros(len(examples)), np.zeros(len(examples), np.uint64)
+        np.maximum.at(highest, words.example[taken], draws)
+        winners = taken[draws == highest[words.example[taken]]]
+        chosen[words.example[winners]] = words.key[winners]
+        drawn = words.key == chosen[words.example]
         return np.bincount(words.sequence[drawn], minlength=len(tokens.sequences))[2 * len(examples) :] > 0
 
     def _decline(self, examples: Examples, lots: np.ndarray, declines: np.ndarray) -> Examples:
