@@ -4,7 +4,7 @@ import functools
 import gc
 import io
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -155,6 +155,15 @@ def gold_notes(grounder: Grounder, rows: Sequence[Conversation]) -> Tally:
     return dict(zip((GOLD_ROWS, "gold facts retrieved", "gold facts", GOLD_RECALL), map(sum, zip(*by_row))))
 
 
+def _link_notes(row: Conversation, has_entities: bool) -> Iterator[str]:
+    if row.entities is None and not row.facts:
+        yield "linked by the context" if has_entities else "linked to no entity"
+    if has_entities or row.facts:
+        yield "with facts"
+    elif row.entities:
+        yield "naming an entity without facts"
+
+
 def _drop_reason(row: Conversation, name: str, space: Workspace, notes: Counter[str], links: list[list[int]]) -> str:
     """Say why a training row cannot be used, or else add a grounded row's entities to `links`.
 
@@ -173,15 +182,13 @@ def _drop_reason(row: Conversation, name: str, space: Workspace, notes: Counter[
     subjects = subjects_of(space)
     if training and rules.drop_entity_authors and row.author and subjects.linker.knows_handle(row.author):
         return "written by a known handle"
-    entities = subjects.entities(row)
-    if row.entities is None and not row.facts:
-        notes["linked by the context" if entities else "linked to no entity"] += 1
-    if entities or row.facts:
-        notes["with facts"] += 1
-    elif training and rules.require_link:
+    # A random split needs no links, and training rows are linked when they are encoded.
+    is_needed = not training or rules.require_link or space.config.holdout.method != "random"
+    entities = subjects.entities(row) if is_needed else []
+    if not training:
+        notes.update(_link_notes(row, bool(entities)))
+    elif rules.require_link and not (entities or row.facts):
         return "no entity with facts"
-    elif row.entities:
-        notes["naming an entity without facts"] += 1
     links.append(entities[: space.config.knowledge.top_k])
     return ""
 
@@ -280,8 +287,10 @@ def encode(space: Workspace, tokenizer_config: TokenizerConfig, unseen: list[int
         rows = [everything[number] for number in kept.tolist()]
         notes: Tally = {}
         if piece.input != "general":
-            rows = grounder_of(space, tokenizer_config).ground_all(rows, frozenset(unseen))
-            notes = gold_notes(grounder_of(space, tokenizer_config), rows)
+            grounder, given = grounder_of(space, tokenizer_config), rows
+            rows = grounder.ground_all(given, frozenset(unseen))
+            linked = Counter(note for row, own in zip(given, rows) for note in _link_notes(row, bool(own.entities)))
+            notes = gold_notes(grounder, rows) | linked
         cuts: Counter[str] = Counter()
         examples = encode_rows(rows, tokenizer_of(space, tokenizer_config), cuts)
         notes |= {f"truncated {name}": count for name, count in cuts.items()}

@@ -114,11 +114,8 @@ def test_every_row_is_accounted_for(tmp_path):
     ]
     report = prepared(tmp_path, train=rows, dev=numbered(1), test=numbered(1, 99), facts=FACTS).manifest.report["train"]
     assert (report.read, report.kept, report.dropped) == (26, 24, {"blank context": 1, "holds a held-out exchange": 1})
-    assert [report.notes[name] for name in ("with facts", "naming an entity without facts", "linked to no entity")] == [
-        20,
-        3,
-        2,
-    ]
+    coverage = [report.notes[name] for name in ("with facts", "naming an entity without facts", "linked to no entity")]
+    assert coverage == [19, 3, 2]  # of the rows kept
 
 
 def test_a_finished_result_is_kept_unless_asked(tmp_path, capsys):
