@@ -15,12 +15,14 @@ _LONGEST_NAME = 16  # tokens
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
-    return np.cumsum(lengths, dtype=np.int64) - lengths
+    return lengths.cumsum(dtype=np.int64) - lengths
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The ranges `start` to `start + length`, joined."""
-    return np.arange(lengths.sum()) + np.repeat(starts - starts_of(lengths), lengths)
+    places = (starts - starts_of(lengths)).repeat(lengths)
+    places += np.arange(len(places))
+    return places
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Ragged:
 
     def take(self, indices: np.ndarray) -> "Ragged":
         lengths = self.lengths[indices]
-        return Ragged(self.values[spans(self.starts[indices], lengths)], lengths)
+        return Ragged(self.values.take(spans(self.starts[indices], lengths)), lengths)
 
     def _with_one_more(self, value: int, first: bool) -> "Ragged":
         lengths = self.lengths + 1

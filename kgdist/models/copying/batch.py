@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from kgdist.data.examples import Examples, Ragged
-from kgdist.data.tokenizer import BOS, EOS, PAD, SEP
+from kgdist.data.examples import Examples, Ragged, spans
+from kgdist.data.tokenizer import BOS, EOS, SEP
 from kgdist.models.batch import Candidates, Sample, Sequences, distinct, indices
 
 # A memory token's role says where it stands: in the last turn (0), the one before (1) and so on, or in the best fact
@@ -64,7 +64,7 @@ def _shared_tokens(
     column = np.zeros(vocabulary, np.int64)  # words of no context fall into padding's column
     column[types] = np.arange(len(types))
     context_cells = context.owners * len(types) + context_words
-    fact_cells = facts.owners * len(types) + column[facts.values]
+    fact_cells = facts.owners * len(types) + column.take(facts.values)
     in_facts, asked = np.zeros((2, len(context) * len(types)), bool)  # [examples, types], flat
     in_facts[fact_cells] = asked[context_cells[in_last_turn]] = True
     return in_facts[context_cells], asked[fact_cells]
@@ -72,11 +72,10 @@ def _shared_tokens(
 
 def _memory(context: Ragged, facts: Ragged) -> tuple[np.ndarray, np.ndarray]:
     """`CopyingBatch.memory` and `memory_tokens`. `facts` has one sequence for each example."""
-    column, sizes = np.arange((context.lengths + facts.lengths).max()), context.lengths[:, None]
-    first_fact_token = (len(context.values) + facts.starts)[:, None]
-    real = column < sizes + facts.lengths[:, None]
-    memory = (column + np.where(column < sizes, context.starts[:, None], first_fact_token - sizes)) * real
-    return memory, np.where(real, np.concatenate([context.values, facts.values])[memory], PAD)
+    starts = np.column_stack([context.starts, len(context.values) + facts.starts])
+    lengths = np.column_stack([context.lengths, facts.lengths])
+    places, sizes = spans(starts.ravel(), lengths.ravel()), lengths.sum(1)
+    return _grid(sizes, places), _grid(sizes, np.concatenate([context.values, facts.values]).take(places))
 
 
 def _side(sequences: Ragged, roles: np.ndarray, vocabulary: int) -> Side:
