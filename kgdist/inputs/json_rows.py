@@ -15,13 +15,14 @@ MAX_ARRAY_BYTES = 1 << 30
 ROWS_IN_A_CHUNK = 10_000
 _EXPECTED = "expected one JSON object a line, or one array (tables must end in .csv, .tsv, .xlsx or .parquet)"
 
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 Numbered = list[tuple[int, Any]]
 
 
 def parse(text: str, where: str) -> Any:
     """JSON as Python and JavaScript really write it: NaN is a gap, and half an emoji is dropped."""
     try:
-        value = json.loads(text, parse_constant=lambda _: None)
+        value = _DECODER.decode(text)
         return well_formed(value) if "\\ud" in text or "\\uD" in text else value
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
@@ -37,9 +38,9 @@ def converted(row: Any, kind: Any, where: str) -> Any:
         raise KgdistError(f"{where}: {str(error).replace('`$.', '`')}") from None
 
 
-def line_rows(piece: bytes, path: Path, first_line: int) -> Numbered:
+def line_rows(piece: bytes, path: Path, first_line: int) -> Iterator[tuple[int, Any]]:
     lines = enumerate(sources.decode(piece, path, first_line).split("\n"), first_line)
-    return [(n, parse(text, f"{path}, line {n}")) for n, line in lines if (text := line.strip("\ufeff \t\r")).strip()]
+    return ((n, parse(text, f"{path}, line {n}")) for n, line in lines if (text := line.strip("\ufeff \t\r")).strip())
 
 
 def json_pieces(path: Path, encoding: str) -> Iterator[tuple[int, bytes | Numbered]]:

@@ -1,7 +1,7 @@
 """Conversations, facts and replies from users' files, in chunks that other processes can parse."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,8 @@ class Chunk:
     content: bytes | json_rows.Numbered  # JSON Lines, or the numbered rows of a table or an array
 
     def rows(self) -> list[Any]:
-        numbered, unit = self.content, "line" if inner_suffix(self.path) in (".csv", ".tsv") else "row"
+        numbered: bytes | Iterable[tuple[int, Any]] = self.content
+        unit = "line" if inner_suffix(self.path) in (".csv", ".tsv") else "row"
         if isinstance(numbered, bytes):
             sources.decode(numbered, self.path, self.first_line)
             try:
