@@ -43,6 +43,10 @@ class Parts:
             return not self.folder.exists()
         return all(entry.name == ".lock" or files.is_scratch(entry) for entry in self.folder.iterdir())
 
+    @property
+    def has_any(self) -> bool:
+        return any(self.folder.glob("[0-9]*.jsonl"))
+
     def require_own(self) -> None:
         if not self.is_own():
             raise KgdistError(f"{self.folder} is not kgdist's, but is where parts would go; move it or change --out")

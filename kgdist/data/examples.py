@@ -75,9 +75,12 @@ class Ragged:
         ends, cuts = self.starts + self.lengths, np.append(0, np.flatnonzero(self.values == value) + 1)
         return np.minimum(self.lengths, ends - cuts[cuts.searchsorted(ends, side="right") - 1]).astype(np.int32)
 
-    def after_last(self, value: int) -> "Ragged":
-        lengths = self.lengths_after_last(value)
+    def tails(self, lengths: np.ndarray) -> "Ragged":
+        """The last so many values of each sequence."""
         return Ragged(self.values[spans(self.starts + self.lengths - lengths, lengths)], lengths)
+
+    def after_last(self, value: int) -> "Ragged":
+        return self.tails(self.lengths_after_last(value))
 
     @staticmethod
     def join(parts: Sequence["Ragged"]) -> "Ragged":

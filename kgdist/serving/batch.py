@@ -46,8 +46,7 @@ def answer_file(responder: Responder, rows: Sequence[Conversation], output: Outp
     )
     parts.require_own()
     with files.locked(parts.folder, wait=True):
-        has_parts = any(parts.folder.glob("[0-9]*.jsonl"))
-        if has_parts and parts.record.read_bytes() != files.json_lines([job]) and not output.overwrite:
+        if parts.has_any and parts.record.read_bytes() != files.json_lines([job]) and not output.overwrite:
             raise KgdistError(
                 f"{parts.folder} holds the unfinished work of another model, input, facts or settings; "
                 "choose another --out, or pass --overwrite"
@@ -59,7 +58,7 @@ def answer_file(responder: Responder, rows: Sequence[Conversation], output: Outp
         try:
             parts.make(missing, work)
         finally:
-            if not any(parts.folder.glob("[0-9]*.jsonl")):
+            if not parts.has_any:
                 parts.remove()
         output.write(content := b"".join(line for span in parts.spans for line in parts.lines(span)))
         parts.remove()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kgdist.data.examples import Examples, Ragged, spans, starts_of
+from kgdist.data.examples import Examples, Ragged, starts_of
 from kgdist.data.hashing import among, scramble, uniform
 from kgdist.data.tokenizer import DECLINE, SEP, Tokenizer
 from kgdist.knowledge.words import key_of, language_of
@@ -78,9 +78,7 @@ def _spelling(text: str) -> tuple[np.uint64, int]:
 def _with_last_turn_only(examples: Examples, chosen: np.ndarray) -> Examples:
     source = examples.source
     lengths = np.where(chosen, source.lengths_after_last(SEP), source.lengths)
-    return replace(
-        examples, source=Ragged(source.values[spans(source.starts + source.lengths - lengths, lengths)], lengths)
-    )
+    return replace(examples, source=source.tails(lengths))
 
 
 class Augmenter:
