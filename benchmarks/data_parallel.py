@@ -87,7 +87,7 @@ def main() -> None:
 
     dataset = Dataset(data)
     with torch.device("meta"):
-        model = build_model(load_config(["paper"]).model, dataset.manifest.vocabulary, reads_facts=True)
+        model = build_model(load_config(["paper"]).model, dataset.tokenizer, reads_facts=True)
     rows = [("MB sent: ranks", "global batch", "dense DDP", "NOFACTS", "FACTS", "NOFACTS, sampled", "FACTS, sampled")]
     for ranks, batch in ((2, 2 * BATCH), (8, 8 * BATCH), (64, 64 * BATCH), (64, BATCH)):
         dense = 2 * (ranks - 1) / ranks * sum(parameter.nbytes for parameter in model.parameters())

@@ -1,10 +1,11 @@
-"""The GPU tests, then the commands against the textbook model. It fails below the least ratios, or after six minutes.
+"""The GPU tests, then the commands against their baselines. It fails below the least ratios, or after nine minutes.
 
 make gpu-check
 """
 
 import argparse
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import log_rows, paper_size_data, settings, token_rate, training
+from benchmarks.pretrained_speed import SAME_ROWS, generated_data, search_rates, trainer_rate
 from benchmarks.textbook import Textbook, search_with_text
 from benchmarks.train_speed import VARIANTS, textbook_rate
 from kgdist.cli.main import main as kgdist
@@ -25,8 +27,15 @@ from kgdist.data.dataset import Dataset
 from kgdist.files import remove
 from kgdist.models.export import load_export
 
-SECONDS = 355
-TESTS = ["tests/gpu", "tests/kernels", "tests/models", "tests/decoding", "tests/training/test_optimizer.py"]
+SECONDS = 535
+TESTS = [
+    "tests/gpu",
+    "tests/kernels",
+    "tests/models",
+    "tests/decoding",
+    "tests/pretrained",
+    "tests/training/test_optimizer.py",
+]
 
 
 @dataclass(frozen=True)
@@ -48,11 +57,20 @@ class Sizes:
     steps: dict[int, int]  # timed, by batch size; the baselines take a fifth as many
     held_out: int
     beam: int
+    pretrained_steps: int
+    pretrained_batch: int
     changes: tuple[str, ...] = ()  # they come last, and so win
 
 
-ON_A_GPU = Sizes({128: 500, 1024: 100, 32: 500}, held_out=2_000, beam=200)
-REHEARSAL = Sizes({128: 5, 1024: 5, 32: 5}, held_out=600, beam=2, changes=("model.hidden_size=8", "train.batch_size=8"))
+ON_A_GPU = Sizes({128: 500, 1024: 100, 32: 500}, held_out=2_000, beam=200, pretrained_steps=40, pretrained_batch=64)
+REHEARSAL = Sizes(
+    {128: 5, 1024: 5, 32: 5},
+    held_out=600,
+    beam=2,
+    pretrained_steps=5,
+    pretrained_batch=1,
+    changes=("model.hidden_size=8", "train.batch_size=8"),
+)
 
 
 def command(*arguments: object) -> float:
@@ -106,6 +124,14 @@ def races(data: Path, subwords: Path, run: Path, sizes: Sizes) -> Iterator[Race]
     yield Race("copying, against its plain path", plain, tuned, 10)
 
 
+def pretrained_races(data: Path, run: Path, sizes: Sizes) -> Iterator[Race]:
+    steps, own = sizes.pretrained_steps, [f"train.batch_size={sizes.pretrained_batch}"]
+    baseline = trainer_rate(data, steps, max(1, steps // 5), *own)
+    ours = train_rate(data, run, "facts", steps, *SAME_ROWS, *own, recipe="pretrained")
+    yield Race("pretrained, against Seq2SeqTrainer", baseline, ours, 1.5)
+    yield Race("pretrained search, against generate", *search_rates(data, run, 4 * sizes.pretrained_batch, 4), 1)
+
+
 def out_of_time(*_: object) -> None:
     sys.exit(f"FAILED: not done after {SECONDS} s")
 
@@ -125,13 +151,15 @@ def main() -> None:
         try:
             data = paper_size_data(options.work, sizes.held_out)  # on the CPU, meanwhile
             subwords = paper_size_data(options.work / "subwords", recipe="copy")
+            for_backbone = generated_data(options.work / "pretrained")
             tests.wait()
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(tests.pid, signal.SIGKILL)  # with the ranks that it started
     results = []
     try:
-        for race in races(data, subwords, options.work / "run", sizes):
+        run = options.work / "run"
+        for race in itertools.chain(races(data, subwords, run, sizes), pretrained_races(for_backbone, run, sizes)):
             results.append(race)
     finally:
         rows = [("a second", "baseline", "kgdist", "ratio", "least", "")]

@@ -29,8 +29,8 @@ def measure(dataset: Dataset, copy: bool, task: str, batch: int, ranks: int) -> 
     """Milliseconds a step, the median of five rounds; and how many shapes those steps took."""
     config = load_config(["paper"], [f"model.copy={copy}", f"train.batch_size={batch}"])
     with torch.device("meta"):
-        model = build_model(config.model, dataset.manifest.vocabulary, reads_facts=True)
-    augmenter = Augmenter(dataset.tokenizer, "english", model.vary_share, model.decline_share) if copy else None
+        model = build_model(config.model, dataset.tokenizer, reads_facts=True)
+    augmenter = Augmenter(dataset.tokenizer, config.knowledge, model.vary_share, model.decline_share) if copy else None
     dealer = Dealer(model, [Stream(dataset, MIXES[task], 0)], config.train, 0, 0, ranks, augmenter)
     capacities, steps, rounds, shapes = Capacities(dealer), dealer.steps(0, longest_first=True), [], set()
     for _ in range(5):

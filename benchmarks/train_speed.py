@@ -56,7 +56,7 @@ def textbook_rate(data: Path, task: str, steps: int, warm_up: int, *pairs: str) 
         Dataset(data),
         "cuda" if torch.cuda.is_available() else "cpu",
     )
-    tuned = build_model(config.model, dataset.manifest.vocabulary, task == "facts")
+    tuned = build_model(config.model, dataset.tokenizer, task == "facts")
     tuned.initialise(0)
     model = Textbook(tuned).to(device)
     del tuned

@@ -16,6 +16,7 @@ Share = Annotated[float, Meta(ge=0, lt=1)]
 Corpus = Literal["general", "grounded"]
 Task = Literal["nofacts", "facts", "autoencoder", "reverse"]
 Split = Literal["dev", "test"]
+BestBy = Literal["perplexity", "bleu", "knowledge_f1", "faithfulness", "number_recall", "number_precision"]
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,6 +34,7 @@ class Paths(Section, frozen=True):
     baseline: str = ""
     input: str = ""
     key: str = ""
+    knowledge: str = ""
     tokenizer: str = ""
     init_from: str = ""
     deepspeed_config: str = ""
@@ -68,6 +70,7 @@ class KnowledgeConfig(Section, frozen=True):
     turns: Literal["latest", "all", "first"] = "latest"
     min_facts: Positive = 1
     split_sentences: bool = False
+    name_facts: bool = False
 
 
 class PrepareConfig(Section, frozen=True):
@@ -87,7 +90,7 @@ class HoldoutConfig(Section, frozen=True):
 
 
 class TokenizerConfig(Section, frozen=True):
-    type: Literal["word", "bpe", "unigram"] = "bpe"
+    type: Literal["word", "bpe", "unigram", "backbone"] = "bpe"
     vocab_size: Annotated[int, Meta(ge=8, le=1_000_000)] = 8_000
     lowercase: bool = False
     split_digits: bool = True
@@ -109,6 +112,8 @@ class ModelConfig(Section, frozen=True):
     heads: Annotated[int, Meta(ge=1, le=64)] = 2
     long_runs: bool = True
     reverse_target: Literal["message", "history"] = "message"
+    backbone: str = ""
+    lora_rank: Annotated[int, Meta(ge=0, le=1024)] = 0
 
     @property
     def vector_size(self) -> int:
@@ -136,9 +141,12 @@ class TrainConfig(Section, frozen=True):
     decline_share: Share | None = None
     softmax_samples: Count = 0
     cuda_graphs: bool | None = None
+    activation_checkpointing: bool = False
     deterministic: bool = False
     validate_every: Positive | None = None
     validation_rows: Positive = 5_000
+    decode_rows: Count = 0
+    best_by: BestBy = "perplexity"
     patience: Count = 5
     max_skipped_steps: Positive = 25
     log_every: Positive = 20
@@ -178,11 +186,22 @@ class EvaluateConfig(Section, frozen=True):
     resamples: Annotated[int, Meta(ge=0, le=100_000)] = 1_000
     restarts: Count = 20
     pairs: Positive = 500
+    nli: str = ""
 
 
 class ExperimentConfig(Section, frozen=True):
     systems: tuple[str, ...] = ("seq2seq", "seq2seq-s", "mtask", "mtask-r", "mtask-f", "mtask-rf", "copy")
     recipes: dict[str, str] = {}
+    data: dict[str, str] = {}
+    seeds: Annotated[tuple[Count, ...], Meta(max_length=100)] | Annotated[int, Meta(ge=1, le=100)] = 1
+
+
+class ServeConfig(Section, frozen=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
+    max_body_bytes: Positive = 1 << 20
+    max_queue: Positive = 256
+    max_batch: Positive = 32
 
 
 class Mix(Section, frozen=True):
@@ -226,7 +245,7 @@ class Config(Section, frozen=True):
     stream: str = ""
     examples: Count = 3
     history: Positive = 4
-    stage: Literal["all", "train", "generate", "report"] = "all"
+    stage: Literal["all", "train", "generate", "report", "count"] = "all"
     json: bool = False
     overwrite: bool = False
     device: Literal["auto", "cpu"] = "auto"
@@ -241,4 +260,5 @@ class Config(Section, frozen=True):
     decode: DecodeConfig = DecodeConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     experiment: ExperimentConfig = field(default_factory=ExperimentConfig)
+    serve: ServeConfig = ServeConfig()
     variants: dict[str, Variant] = {}

@@ -1,7 +1,8 @@
 """Versioned documents, and the steps that bring those of earlier releases up to date as they are read.
 
 Several formats embed sections of the config. A key that an old file lacks must mean what the old release did, never
-today's default, so an upgrade fills it in from that release's edition of the defaults.
+today's default, so an upgrade fills it in from edition 1 of the defaults, where each later key has the value that
+changes nothing.
 """
 
 from collections.abc import Callable
@@ -31,24 +32,40 @@ def _completed(holder: Document, *sections: str) -> Document:
     return holder | {name: merged(defaults.get(name, {}), holder[name]) for name in sections if name in holder}
 
 
-def _data_1(manifest: Document) -> Document:
+def _data_2(manifest: Document) -> Document:
     recipe = _completed(manifest["recipe"], "reader", "knowledge", "prepare", "holdout", "tokenizer")
-    return _completed(manifest, "tokenizer", "knowledge") | {"recipe": recipe, "edition": 1, "ordinary_words": ""}
+    return _completed(manifest, "tokenizer", "knowledge") | {"recipe": recipe}
+
+
+def _data_1(manifest: Document) -> Document:
+    return manifest | {"edition": 1, "ordinary_words": ""}
+
+
+def _run_2(record: Document) -> Document:
+    return record | {"settings": _completed(record["settings"], "model", "train")}
 
 
 def _run_1(record: Document) -> Document:
-    return record | {"settings": _completed(record["settings"], "model", "train"), "edition": 1}
+    return record | {"edition": 1}
+
+
+def _model_2(card: Document) -> Document:
+    return _completed(card, "model", "tokenizer", "knowledge")
 
 
 def _model_1(card: Document) -> Document:
-    return _completed(card, "model", "tokenizer", "knowledge") | {"max_length": 30, "ordinary_words": ""}
+    return card | {"max_length": 30, "ordinary_words": ""}
+
+
+def _checkpoint_2(progress: Document) -> Document:
+    return progress | {"best_figure": None}
 
 
 def _checkpoint_1(progress: Document) -> Document:
     return progress | {"decay_end": 0, "extension": [0, 0]}
 
 
-def _results_1(results: Document) -> Document:
+def _results(results: Document) -> Document:
     return results  # the figures that came later are null
 
 
@@ -58,11 +75,11 @@ def _nbest_1(header: Document) -> Document:
 
 # For each format, the step from version 1 to 2, then from 2 to 3, and so on.
 _UPGRADES: dict[str, list[Callable[[Document], Document]]] = {
-    "kgdist-data": [_data_1],
-    "kgdist-run": [_run_1],
-    "kgdist-checkpoint": [_checkpoint_1],
-    "kgdist-results": [_results_1],
-    "kgdist-model": [_model_1],
+    "kgdist-data": [_data_1, _data_2],
+    "kgdist-run": [_run_1, _run_2],
+    "kgdist-checkpoint": [_checkpoint_1, _checkpoint_2],
+    "kgdist-results": [_results, _results],
+    "kgdist-model": [_model_1, _model_2],
     "kgdist-nbest": [_nbest_1],
 }
 

@@ -5,10 +5,11 @@
 #
 # Run it directly, not through sbatch. Write sbatch's flags as --name=value. Training and generation get them all;
 # preparation gets no GPUs, and the report one task. Submitted again, it does only what is missing.
+# With --set experiment.seeds=N, training is an array with one job for each system and seed.
 set -euo pipefail
 
 usage() {
-    sed -n '2,7s/^# \{0,1\}//p' "$0" >&2
+    sed -n '2,8s/^# \{0,1\}//p' "$0" >&2
     exit 2
 }
 
@@ -50,7 +51,13 @@ submit() { # STAGE [SBATCH_FLAG...] SCRIPT [ARGUMENT...]
 }
 
 experiment=(experiment --data "$out/data" --out "$out" --stage)
+kgdist_home=$KGDIST_HOME
+# shellcheck source=slurm/job.sh
+source "$here/job.sh"
+runs=$("$python" -m kgdist "${experiment[@]}" count "${settings[@]}")
+array=()
+((runs == 1)) || array=("--array=0-$((runs - 1))")
 submit prepare "${no_gpus[@]}" "$here/prepare.sh" "${inputs[@]}" --out "$out/data"
-submit train "${all[@]}" "$here/train.sh" "${experiment[@]}" train
+submit train "${all[@]}" "${array[@]}" "$here/train.sh" "${experiment[@]}" train
 submit generate "${all[@]}" "$here/generate.sh" "${experiment[@]}" generate
 submit report "${one_task[@]}" "$here/rerank.sh" "${experiment[@]}" report

@@ -1,5 +1,6 @@
 """Small corpora, and kgdist in real processes."""
 
+import functools
 import json
 import os
 import socket
@@ -160,7 +161,9 @@ def random_model(seed=0, vocabulary=40, **sizes):
 
     from kgdist.models.families import build_model
 
-    model = build_model(ModelConfig(**{"hidden_size": 12, "embedding_size": 10} | sizes), vocabulary, reads_facts=True)
+    model = build_model(
+        ModelConfig(**{"hidden_size": 12, "embedding_size": 10} | sizes), range(vocabulary), reads_facts=True
+    )
     model.initialise(seed)
     torch.manual_seed(seed)
     with torch.no_grad():
@@ -187,3 +190,21 @@ def whole_gradients(model, gradients):
         else (0 * model.get_parameter(name).detach()).index_add(0, own.rows, own.values)
         for name, own in gradients.by_name.items()
     }
+
+
+@functools.cache
+def _cannot_fetch(name):
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(
+            name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"], ignore_patterns="*/*"
+        )
+    except Exception as error:
+        return f"a network, from which to fetch {name} ({type(error).__name__})"
+    return ""
+
+
+def from_hub(name):
+    """A pretrained model's name, once it is on this machine."""
+    return lacks(why) if (why := _cannot_fetch(name)) else name

@@ -22,6 +22,7 @@ LAYERS = [
         "compression",
         "files",
         "progress",
+        "extras",
         "errors",
         "__init__",
     ),
@@ -71,4 +72,7 @@ def test_imports_point_down_the_layers():
 def test_only_the_models_ask_which_family_a_model_is():
     for path in (ROOT / "kgdist").rglob("*.py"):
         if path.parent.name != "models" and path.parent.parent.name != "models":
-            assert not re.search(r"(config|\.model)\.copy\b|models\.(copying|memory)", path.read_text()), path
+            assert not re.search(
+                r"(config|\.model)\.copy\b|\.model\.(backbone|lora)|models\.(copying|memory|pretrained)",
+                path.read_text(),
+            ), path

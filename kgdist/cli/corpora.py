@@ -8,6 +8,7 @@ from kgdist.data import inspection
 from kgdist.data.dataset import Dataset, Manifest, stored_edition
 from kgdist.inputs.importers.convert import convert
 from kgdist.models.card import read_vocabulary
+from kgdist.models.families import family_vocabulary
 from kgdist.preparing import prepare as preparation
 from kgdist.preparing.stages import GOLD_RECALL, GOLD_ROWS
 from kgdist.progress import notice
@@ -42,7 +43,8 @@ def prepare(request: Request) -> None:
     if not request.config.overwrite:
         request = request.as_of(stored_edition(Path(request.config.paths.out)))
     config = request.config
-    dataset = preparation.prepare(config, read_vocabulary(config.paths.tokenizer) if config.paths.tokenizer else None)
+    vocabulary = read_vocabulary(config.paths.tokenizer) if config.paths.tokenizer else family_vocabulary(config)
+    dataset = preparation.prepare(config, vocabulary)
     if identify().rank == 0:
         if not dataset.has(dataset.main_corpus(), "dev"):
             notice("no dev rows could be held out, so training will not validate; pass --dev, or more varied dialogues")

@@ -148,7 +148,9 @@ def _step(group: Group, config: Config, precision: str) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         dataset = Dataset(config.paths.data or toy_data(Path(scratch)))
         dealer = new_dealer(config, dataset, choose_variant(config, dataset)[1], group.me)
-        optimizer = RowOptimizer(dealer.model.to(group.device), config.train, LossScale(False, group.device))
+        optimizer = RowOptimizer(
+            dealer.model.to(group.device).trained_parameters(), config.train, LossScale(False, group.device)
+        )
         users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
         return f"steps will take {choose_path(dealer, optimizer, DTYPES[precision], group, users)[1]}"
 

@@ -128,7 +128,12 @@ COMMANDS = {
     "evaluate": Command(
         "replies.evaluate",
         "score replies",
-        (_REPLIES, _path("baseline", "another system's replies, for a paired test", required=False), _JSON),
+        (
+            _REPLIES,
+            _path("baseline", "another system's replies, for a paired test", required=False),
+            Flag("nli", "evaluate.nli", "an NLI model, by name or folder, for the share of replies that facts support"),
+            _JSON,
+        ),
     ),
     "experiment": Command(
         "models.experiment",
@@ -136,7 +141,7 @@ COMMANDS = {
         (
             _DATA,
             _path("out", "the experiment's folder"),
-            Flag("stage", "stage", "only train, generate or report"),
+            Flag("stage", "stage", "only train, generate or report; count prints the number of training jobs"),
             _OVERWRITE,
             _JSON,
         ),
@@ -149,6 +154,15 @@ COMMANDS = {
         True,
     ),
     "chat": Command("talk.chat", "talk to a model in the terminal", _ANSWERING),
+    "serve": Command(
+        "talk.serve",
+        "answer over HTTP, as OpenAI's chat API does",
+        (
+            *_ANSWERING,
+            Flag("port", "serve.port", "default: 8000; 0 takes a free one"),
+            Flag("host", "serve.host", "default: 127.0.0.1; any other needs a key in KGDIST_API_KEY"),
+        ),
+    ),
     "pairs": Command(
         "replies.pairs",
         "write blind pairs of replies for human judges",
@@ -163,8 +177,14 @@ COMMANDS = {
     ),
     "submission": Command(
         "replies.submission",
-        "write replies as a DSTC7 submission",
-        (_REPLIES, _path("input", "the test convos file"), _path("out", "the submission"), _OVERWRITE),
+        "write replies as a submission to DSTC7, 9, 10 or 11",
+        (
+            _REPLIES,
+            _path("input", "DSTC7's test convos, or logs.json"),
+            _path("knowledge", "knowledge.json, for all but DSTC7", required=False),
+            _path("out", "the submission"),
+            _OVERWRITE,
+        ),
     ),
     "doctor": Command(
         "models.doctor",

@@ -105,6 +105,11 @@ def rescore(request: Request) -> None:
 
 
 def experiment(request: Request, synthetic: bool = False) -> None:
+    if request.config.stage == "count":
+        from kgdist.experiment.plan import training_jobs
+
+        print(training_jobs(request.config))
+        return
     from kgdist.experiment.pipeline import run_experiment
     from kgdist.experiment.tables import make_tables, markdown
 

@@ -1,4 +1,4 @@
-"""The commands that work on N-best lists and replies. None of them imports torch."""
+"""The commands that work on N-best lists and replies. None imports torch, unless it is to run an NLI model."""
 
 import re
 from pathlib import Path
@@ -46,7 +46,7 @@ def evaluate(request: Request) -> None:
     config = request.config
     baseline = read_replies(config.paths.baseline, config.reader) if config.paths.baseline else None
     figures = metrics.evaluate(
-        read_replies(config.paths.replies, config.reader), config.evaluate, config.seed, baseline
+        read_replies(config.paths.replies, config.reader), config.evaluate, config.seed, baseline, config.device
     )
     rows = [("", "value", "95% interval", *(("baseline", "p") if baseline else ("", "")))]
     for name, value in msgspec.structs.asdict(figures).items():
@@ -57,6 +57,8 @@ def evaluate(request: Request) -> None:
     notes = [f"{figures.replies:,} replies"]
     if figures.faithfulness is not None:
         notes.append(f"faithfulness rests on {figures.numbers_said:,} numbers")
+    if figures.judged:
+        notes.append(f"entailment rests on the {figures.judged:,} that have facts and state something")
     on_references = f"BLEU over the {figures.with_references:,} with references: {figures.bleu_signature}"
     notes.append("no references, so no BLEU" if figures.bleu is None else on_references)
     request.show(figures, f"{columns(rows)}\n{'; '.join(notes)}")
@@ -100,6 +102,13 @@ def judgements(request: Request) -> None:
 
 def submission(request: Request) -> None:
     from kgdist.inputs.importers.dstc import dstc7_submission
+    from kgdist.inputs.importers.knowledge_track import knowledge_track_submission
 
-    paths, reader = request.config.paths, request.config.reader
-    _output(request).write(dstc7_submission(Path(paths.input), read_replies(paths.replies, reader), reader.encoding))
+    paths, reader, output = request.config.paths, request.config.reader, _output(request)
+    asked, replies = Path(paths.input), read_replies(paths.replies, reader)
+    if paths.knowledge:
+        output.write(knowledge_track_submission(asked, Path(paths.knowledge), replies, reader.encoding))
+    elif ".json" in map(str.lower, asked.suffixes):
+        raise KgdistError("a submission to DSTC9, 10 or 11 names the facts that were used, so it needs --knowledge")
+    else:
+        output.write(dstc7_submission(asked, replies, reader.encoding))

@@ -1,11 +1,14 @@
-"""`respond` and `chat`."""
+"""`respond`, `chat` and `serve`."""
 
 import contextlib
 import itertools
+import os
 import sys
+from pathlib import Path
 
 from kgdist.api import Answer, Responder
 from kgdist.cli.request import Layer, Request, printable
+from kgdist.extras import require_extra
 from kgdist.inputs.readers import read_conversations
 from kgdist.models.card import read_card
 from kgdist.outputs import REPLIES, Output
@@ -69,3 +72,22 @@ def chat(request: Request) -> None:
             answer = responder.reply(turns[-responder.config.history :], entities=responder.link(turns) or None)
             turns.append(answer.text)
             print(f"{_explained(answer)}\nbot> {printable(answer.text)}", flush=True)
+
+
+def serve(request: Request) -> None:
+    require_extra("serve", "kgdist serve", "starlette", "uvicorn")
+    from kgdist.serving import server, watcher
+
+    config, key = request.config, os.environ.get(server.KEY_VARIABLE, "").strip()
+    with server.listen(config.serve, key) as listener:
+        loaded = watcher.state_of(config.paths.facts)
+        responder = _responder(request, {"decode.precision": "fp32"})  # half precision rounds with the batch's size
+        responder.reply("Hello")  # the first search sets its libraries up, and shows a wrong setting now
+        run = Path(config.paths.model).resolve()
+        name = (run.parent if run.name == "model" else run).name
+        answering = server.Server(responder, watcher.Watcher(responder, config.paths.facts, loaded), name, key)
+        host, port = listener.getsockname()[:2]
+        print(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
+        notice(f"serving {name}; Ctrl-C ends it")
+        with contextlib.suppress(KeyboardInterrupt):
+            answering.run(listener)

@@ -57,13 +57,13 @@ def claim_device(me: Identity, wanted: str = "auto") -> torch.device:
     return device
 
 
-def choose_precision(asked: str, device: torch.device, hidden_size: int) -> str:
+def choose_precision(asked: str, device: torch.device, hidden_size: int, fits_fp16: bool = True) -> str:
     """`auto` is mixed precision where the hardware has units for it; emulated bf16 is slower than fp32."""
     if asked != "auto":
         return asked
     if device.type == "cuda":
         major = torch.cuda.get_device_capability(device)[0]
-        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+        return "bf16" if major >= 8 else "fp16" if major == 7 and fits_fp16 else "fp32"
     native = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
     return "bf16" if native and hidden_size >= _CPU_BF16_MIN_WIDTH else "fp32"
 

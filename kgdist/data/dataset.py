@@ -12,10 +12,12 @@ import msgspec
 import numpy as np
 
 from kgdist.config import EDITION, Corpus, KnowledgeConfig, Split, TokenizerConfig
+from kgdist.data.backbone_tokenizer import BackboneTokenizer
 from kgdist.data.examples import Examples
 from kgdist.data.remote import Mirror, Remote, is_url
 from kgdist.data.shards import block_in, read_block
 from kgdist.data.tokenizer import Tokenizer
+from kgdist.data.trained_tokenizer import TrainedTokenizer
 from kgdist.errors import KgdistError
 from kgdist.files import verify
 from kgdist.formats import Versioned, decode_versioned, read_versioned
@@ -43,7 +45,7 @@ class InputReport(msgspec.Struct):
 
 class Manifest(Versioned, kw_only=True):
     format: str = "kgdist-data"
-    version: int = 2
+    version: int = 3
     edition: int = EDITION
     fingerprint: str  # of the content
     recipe: dict  # the settings and the input files' checksums
@@ -65,6 +67,10 @@ class Vocabulary:
 
     tokenizer: Tokenizer
     ordinary_words: str
+
+
+def load_tokenizer(model: bytes, config: TokenizerConfig) -> Tokenizer:
+    return (BackboneTokenizer if config.type == "backbone" else TrainedTokenizer)(model, config)
 
 
 class Dataset:
@@ -99,7 +105,7 @@ class Dataset:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._checked(TOKENIZER).read_bytes(), self.manifest.tokenizer)
+        return load_tokenizer(self._checked(TOKENIZER).read_bytes(), self.manifest.tokenizer)
 
     def fact_index(self) -> FactIndex:
         for name in self.manifest.files:

@@ -1,36 +1,21 @@
-"""SentencePiece, word or subword, behind a cache of words."""
+"""What every tokenizer offers: text to ids and back, behind a cache of words, and what each token spells."""
 
 import functools
-import io
-import unicodedata
-from collections import Counter
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import sentencepiece
 
 from kgdist.config import TokenizerConfig
-from kgdist.errors import KgdistError
 from kgdist.files import fingerprint
-from kgdist.progress import notice
-from kgdist.text import split_punctuation
 
 PAD, UNK, BOS, EOS, SEP = range(5)
 SPECIALS = 5
 DECLINE = BOS  # as a target, which it otherwise never is
-_WORD_START = "▁"
-_MIN_SUBWORDS = 280  # the special ids, 256 bytes and a few characters
-_LONGEST_WORD = 200  # characters; longer ones are cut for training, and not cached
+WORD_START = "▁"
+LONGEST_WORD = 200  # characters; longer ones are cut for training, and not cached
+HASH_FACTOR = 0x9E3779B97F4A7C15
 _CACHED_WORDS = 500_000
-_TRAINING_WORDS = 300_000
-_DECODING_THREADS = 4
-_HASH_FACTOR = 0x9E3779B97F4A7C15
-
-
-def _units(word: str, config: TokenizerConfig) -> list[str]:
-    """What SentencePiece sees of one space-delimited word."""
-    word = unicodedata.normalize("NFC", word.lower() if config.lowercase else word)
-    return split_punctuation(word.replace(_WORD_START, "_")) if config.type == "word" else [word]
 
 
 class _WordCache(dict[str, bytes]):
@@ -41,32 +26,47 @@ class _WordCache(dict[str, bytes]):
         if len(self) >= _CACHED_WORDS:
             self.clear()
         ids = self._encode(word)
-        if len(word) <= _LONGEST_WORD:
+        if len(word) <= LONGEST_WORD:
             self[word] = ids
         return ids
 
 
-class Tokenizer:
+class Tokenizer(ABC):
     """No piece spans a space, so a text's ids are its words' ids joined, and each word is segmented once."""
 
-    def __init__(self, model: bytes, config: TokenizerConfig) -> None:
-        self.model = model
-        self.config = config
-        self.processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self.dtype = np.dtype(np.uint16 if len(self) <= 1 << 16 else np.int32)
-        self._lookup = _WordCache(self._encode_word).__getitem__
+    def __init__(self, model: bytes, config: TokenizerConfig, size: int) -> None:
+        """`model` is all that is stored of it."""
+        self.model, self.config, self._size = model, config, size
+        self.dtype = np.dtype(np.uint16 if size <= 1 << 16 else np.int32)
+        self._lookup = _WordCache(lambda word: np.array(self._word_ids(word), self.dtype).tobytes()).__getitem__
+
+    @abstractmethod
+    def _word_ids(self, word: str) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @functools.cached_property
+    @abstractmethod
+    def _pieces(self) -> list[str]:
+        """Each token's text, with WORD_START for the space before a word."""
+
+    @functools.cached_property
+    @abstractmethod
+    def fragments(self) -> dict[int, bytes]:
+        """The tokens that stand for bytes, which need not be whole characters."""
+
+    @property
+    @abstractmethod
+    def digit_tokens(self) -> list[int]:
+        """The tokens of 0 to 9, or none if digits are not tokens of their own."""
 
     def __len__(self) -> int:
-        return self.processor.get_piece_size()
+        return self._size
 
     @property
     def fingerprint(self) -> str:
         return fingerprint([self.model, self.config.lowercase])
-
-    def _encode_word(self, word: str) -> bytes:
-        # Unit by unit: given several, the word model would make one <unk> of a run of unknown ones.
-        ids = [piece for unit in _units(word, self.config) for piece in self.processor.encode(unit)]
-        return np.array(ids, self.dtype).tobytes()
 
     def pack(self, text: str) -> bytes:
         """The text's ids as the bytes of a `dtype` array."""
@@ -75,31 +75,17 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return np.frombuffer(self.pack(text), self.dtype).tolist()
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.processor.decode(list(ids)).strip()
-
     def decode_all(self, sequences: list[list[int]]) -> list[str]:
-        threads = min(_DECODING_THREADS, 1 + len(sequences) // 1000)
-        return [text.strip() for text in self.processor.decode(sequences, num_threads=threads)] if sequences else []
+        return list(map(self.decode, sequences))
 
-    @functools.cached_property
-    def _pieces(self) -> list[str]:
-        return self.processor.id_to_piece(list(range(len(self))))
+    def spelling(self, token: int) -> bytes:
+        return self.fragments.get(token) or self._pieces[token].replace(WORD_START, " ").encode()
 
     @property
     def piece_texts(self) -> list[str]:
         """Each token's text without its space. Special ids have none, and a byte counts as one character."""
         pairs = zip(self._pieces[SPECIALS:], self.byte_values[SPECIALS:].tolist())
-        return [""] * SPECIALS + [piece.lstrip(_WORD_START) if byte < 0 else chr(byte) for piece, byte in pairs]
-
-    @property
-    def digit_tokens(self) -> list[int]:
-        """The tokens of 0 to 9, or none if digits are not tokens of their own."""
-        return (
-            [self.encode(digit)[-1] for digit in "0123456789"]
-            if self.config.split_digits and self.config.type != "word"
-            else []
-        )
+        return [""] * SPECIALS + [piece.lstrip(WORD_START) if byte < 0 else chr(byte) for piece, byte in pairs]
 
     def fits_fact(self, text: str) -> bool:
         limit = self.config.max_fact_tokens
@@ -111,19 +97,19 @@ class Tokenizer:
 
     @functools.cached_property
     def starts_word(self) -> np.ndarray:
-        return np.array([piece.startswith(_WORD_START) for piece in self._pieces])
+        return np.array([piece.startswith(WORD_START) for piece in self._pieces])
 
     @functools.cached_property
     def is_bare_space(self) -> np.ndarray:
         """The piece that opens a word whose first character has no piece with a space."""
-        return np.array([piece == _WORD_START for piece in self._pieces])
+        return np.array([piece == WORD_START for piece in self._pieces])
 
     @functools.cached_property
     def byte_values(self) -> np.ndarray:
-        """The byte that each token stands for, or -1 for ordinary pieces."""
+        """The byte that each token stands for, or -1 if it is not a single one."""
         values = np.full(len(self), -1)
-        if self.config.type != "word":
-            values[self.processor.piece_to_id([f"<0x{byte:02X}>" for byte in range(256)])] = np.arange(256)
+        for token, spelling in self.fragments.items():
+            values[token] = spelling[0] if len(spelling) == 1 else -1
         return values
 
     @functools.cached_property
@@ -132,82 +118,20 @@ class Tokenizer:
 
         It is a polynomial in the text's bytes, so all ways to spell a text in subwords give one hash.
         """
-        if self.config.type == "word":
-            return np.stack([np.full(len(self), _HASH_FACTOR, np.uint64).view(np.int64), np.arange(len(self))])
+        return self._spellings()
+
+    def _spellings(self) -> np.ndarray:
         pairs = []
-        for piece, byte in zip(self._pieces, self.byte_values.tolist()):
+        for token in range(len(self)):
             factor, term = 1, 0
-            for value in [byte] if byte >= 0 else piece.replace(_WORD_START, " ").encode():
-                factor, term = factor * _HASH_FACTOR % 2**64, (term * _HASH_FACTOR + value) % 2**64
+            for value in self.spelling(token):
+                factor, term = factor * HASH_FACTOR % 2**64, (term * HASH_FACTOR + value) % 2**64
             pairs.append((factor, term))
         return np.array(pairs, np.uint64).view(np.int64).T
 
     @functools.cached_property
     def unsayable(self) -> np.ndarray:
-        """Ids that no reply may hold: the special ones but EOS, and the bytes of spaces and control codes."""
-        banned = np.isin(self.byte_values, [*range(0x21), 0x7F])
-        banned[[PAD, UNK, BOS, SEP]] = True
+        """Ids that no reply may hold: the special ones but EOS, those without text, and spaces and control codes."""
+        banned = np.isin(self.byte_values, [*range(0x21), 0x7F]) | np.array([not piece for piece in self._pieces])
+        banned[[PAD, UNK, BOS, SEP]], banned[EOS] = True, False
         return banned
-
-
-def _within_alphabet(units: Counter[str], size: int) -> Counter[str]:
-    """Break words at their rarest characters, which then fall back to bytes, so that any script fits."""
-    characters: Counter[str] = Counter()
-    for unit, count in units.items():
-        for character in unit:
-            characters[character] += count
-    rare = sorted(characters, key=lambda character: (-characters[character], character))[size:]
-    if not rare:
-        return units
-    blanks = dict.fromkeys(map(ord, rare), " ")
-    kept: Counter[str] = Counter()
-    for unit, count in units.items():
-        for part in unit.translate(blanks).split():
-            kept[part] += count
-    return kept
-
-
-def train_tokenizer(words: Counter[str], config: TokenizerConfig) -> Tokenizer:
-    """Train on the counts of space-delimited words. The result does not depend on their order."""
-    subword = config.type != "word"
-    if subword and config.vocab_size < _MIN_SUBWORDS:
-        raise KgdistError(f"tokenizer.vocab_size must be at least {_MIN_SUBWORDS} for {config.type}: bytes take 256")
-    units: Counter[str] = Counter()
-    for word, count in words.items():
-        for unit in _units(word[:_LONGEST_WORD], config):
-            if "\0" not in unit:
-                units[unit] += count
-    if subword:
-        units = _within_alphabet(units, (config.vocab_size - SPECIALS - 256) * 3 // 4)
-    if not units:
-        raise KgdistError("the training conversations hold no words to build a vocabulary from")
-    if subword and config.split_digits:  # any number is then made of tokens that training has seen
-        units.update("0123456789")
-    limit = max(_TRAINING_WORDS, config.vocab_size)
-    ranked = sorted(units.items(), key=lambda item: (-item[1], item[0]))[:limit]
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=(f"{unit}\t{count}" for unit, count in ranked),
-        input_format="tsv",
-        model_writer=model,
-        model_type=config.type,
-        vocab_size=config.vocab_size,
-        hard_vocab_limit=False,
-        byte_fallback=subword,
-        split_digits=subword and config.split_digits,
-        character_coverage=1.0,
-        normalization_rule_name="identity",
-        pad_id=PAD,
-        unk_id=UNK,
-        bos_id=BOS,
-        eos_id=EOS,
-        control_symbols=["<sep>"],  # unlike a user-defined symbol, no text can produce it
-        num_threads=1,  # the model records this, and unigram's sums depend on it
-        minloglevel=2,
-    )
-    tokenizer = Tokenizer(model.getvalue(), config)
-    if len(tokenizer) < config.vocab_size:
-        notice(
-            f"the corpus supports a vocabulary of {len(tokenizer):,}, not {config.vocab_size:,}; using the smaller one"
-        )
-    return tokenizer

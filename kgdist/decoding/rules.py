@@ -1,5 +1,6 @@
 """What a reply may say next. Each token has a kind, which is one bit, and each hypothesis the bits that it may use."""
 
+import codecs
 import functools
 from dataclasses import dataclass
 
@@ -14,10 +15,26 @@ WORD_START, BARE_SPACE, CONTINUATION = 1, 2, 4  # a bare space opens a word, and
 # A character that has no token is said byte by byte: a first byte, by the character's length, then trailing ones.
 FIRST_BYTE = {2: 8, 3: 16, 4: 32}
 TRAIL_80, TRAIL_90, TRAIL_A0 = 64, 128, 256
+TWO_TRAILS = 1024  # byte-level BPE also has tokens of several bytes that begin or end within a character
 END = 512  # EOS has no kind, since a search treats it apart; this bit says whether it is allowed
 _ANY_TRAIL = TRAIL_80 | TRAIL_90 | TRAIL_A0
 # UTF-8 allows fewer bytes after these. After C2, the others would be control codes.
 _NARROW = {0xC2: TRAIL_A0, 0xE0: TRAIL_A0, 0xED: TRAIL_80 | TRAIL_90, 0xF0: TRAIL_90 | TRAIL_A0, 0xF4: TRAIL_80}
+
+
+def _fragment_rules(spelling: bytes) -> tuple[int, int, int]:
+    """`token_rules` for several bytes. One that both ends a character and goes on is never said: bytes can spell it."""
+    if len(spelling) == 2 and all(0x80 <= byte < 0xC0 for byte in spelling):
+        return TWO_TRAILS, -2, _ANY_TRAIL
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        decoder.decode(spelling)
+    except UnicodeDecodeError:
+        return 0, 0, 0
+    begun = decoder.getstate()[0]
+    owes = 2 + (begun[0] >= 0xE0) + (begun[0] >= 0xF0) - len(begun)
+    trails = _NARROW.get(begun[-1], _ANY_TRAIL | (TWO_TRAILS if owes > 1 else 0))
+    return WORD_START if spelling.startswith(b" ") else FIRST_BYTE[owes + 1], owes, trails
 
 
 def token_rules(tokenizer: Tokenizer) -> np.ndarray:
@@ -36,7 +53,12 @@ def token_rules(tokenizer: Tokenizer) -> np.ndarray:
     kind = np.select(list(kinds.values()), list(kinds), CONTINUATION)
     owes = np.where(kind & _ANY_TRAIL, -1, (length - 1).clip(min=0))
     trails = np.select([byte == first for first in _NARROW], list(_NARROW.values()), _ANY_TRAIL)
-    return np.stack([kind, owes, trails]).astype(np.int16)
+    trails = np.where((length > 2) & (trails == _ANY_TRAIL), _ANY_TRAIL | TWO_TRAILS, trails)
+    rules = np.stack([kind, owes, trails]).astype(np.int16)
+    for token, spelling in tokenizer.fragments.items():
+        if len(spelling) > 1 and kind[token]:
+            rules[:, token] = _fragment_rules(spelling)
+    return rules
 
 
 def length_rules(config: DecodeConfig) -> np.ndarray:

@@ -4,10 +4,12 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from msgspec.structs import replace
 
+from kgdist.cluster.device import choose_precision
 from kgdist.config import USUAL_MAX_LENGTH, DecodeConfig
 from kgdist.data.examples import encode_rows
 from kgdist.data.tokenizer import Tokenizer
@@ -24,6 +26,7 @@ from kgdist.progress import notice
 from kgdist.records import Conversation
 
 _HYPOTHESES_AT_ONCE = {"cpu": 800, "cuda": 12_800}
+_MORE_ON_A_GPU = 4  # than a model asks for on a CPU
 TOKENS_PER_WORD = 4  # the default allowance of subword steps
 _LISTS_BETWEEN_LOOKS = 12
 
@@ -38,6 +41,12 @@ def _checked_form(device: torch.device, dtype: torch.dtype) -> Form:
     return "triton"
 
 
+def _auto_precision(model: Model) -> Any:
+    if model.device.type != "cuda":
+        return "fp32"
+    return "fp16" if model.fits_fp16 else choose_precision("auto", model.device, model.width, fits_fp16=False)
+
+
 class Searcher:
     """It keeps nothing between searches, so threads may share it."""
 
@@ -46,10 +55,10 @@ class Searcher:
     ) -> None:
         """`fixed` shapes are the default on a GPU."""
         device, per_word = model.device, 1 if tokenizer.config.type == "word" else TOKENS_PER_WORD
-        precision = config.precision if config.precision != "auto" else "fp16" if device.type == "cuda" else "fp32"
+        precision = _auto_precision(model) if config.precision == "auto" else config.precision
         words = config.max_length or max(USUAL_MAX_LENGTH, config.min_length)
         self.config = replace(config, precision=precision, max_length=words)
-        self._config = replace(self.config, max_tokens=config.max_tokens or words * per_word)
+        self._config = replace(self.config, max_tokens=min(config.max_tokens or words * per_word, model.longest_reply))
         if self._config.max_tokens < config.min_length:
             raise KgdistError(f"decode.max_tokens ({config.max_tokens}) is below decode.min_length")
         self._model, self._tokenizer, self._seed = model, tokenizer, seed
@@ -61,7 +70,11 @@ class Searcher:
             self._vocabularies = OutputVocabularies(model, tokenizer, config.shortlist, DTYPES[precision])
         self._by_length = torch.as_tensor(length_rules(self._config), device=device)
         self.width = {"beam": config.beam_size, "greedy": 1}.get(config.method, config.samples)
-        self._batch_size = config.batch_size or max(1, min(64, _HYPOTHESES_AT_ONCE[device.type] // self.width))
+        at_once = min(
+            _HYPOTHESES_AT_ONCE[device.type],
+            model.hypotheses_at_once * (_MORE_ON_A_GPU if device.type == "cuda" else 1),
+        )
+        self._batch_size = config.batch_size or max(1, min(64, at_once // self.width))
 
     def search(self, rows: Sequence[Conversation], n_best: int | None = None) -> Iterator[list[Finished]]:
         """For each grounded row, up to `n_best` different replies, best first. Fewer end a beam search sooner."""

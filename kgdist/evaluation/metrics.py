@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import msgspec
@@ -12,13 +14,16 @@ import regex
 from kgdist.config import EvaluateConfig
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bleu import ORDER, Bleu, bleu_of, ngrams, nist_of
-from kgdist.evaluation.bootstrap import interval, p_value, resampled_sums
+from kgdist.evaluation.bootstrap import interval, over_seeds, p_value, resampled_sums, t_test
+from kgdist.evaluation.entailment import judge_of
+from kgdist.evaluation.overlap import chrf_counts, chrf_of, rouge_scores
 from kgdist.progress import notice
 from kgdist.records import Reply
 from kgdist.text import count_words, fold, numbers, space_out
 
 _WORD = regex.compile(r"\w+")
 _ARTICLES = {"a", "an", "the"}
+_OF_FACTS = ("knowledge_f1", "faithfulness", "entailment")
 
 Additive = dict[str, tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]
 
@@ -37,6 +42,10 @@ class Figures(msgspec.Struct, kw_only=True):
     with_references: int | None = None  # the replies that BLEU and NIST rest on
     bleu: float | None = None
     nist: float | None = None
+    chrf: float | None = None
+    rouge_1: float | None = None
+    rouge_2: float | None = None
+    rouge_l: float | None = None
     distinct_1: float
     distinct_2: float
     entropy: float
@@ -46,6 +55,8 @@ class Figures(msgspec.Struct, kw_only=True):
     numbers_said: int | None = None  # the numbers that faithfulness rests on
     number_recall: float | None = None
     number_precision: float | None = None
+    entailment: float | None = None
+    judged: int | None = None  # the replies that entailment rests on
     declined: float | None = None
     bleu_signature: str
     intervals: dict[str, tuple[float, float]]
@@ -77,7 +88,7 @@ def _percent(sums: np.ndarray) -> np.ndarray:
     return 100 * _ratio(sums)
 
 
-def _additive(replies: Sequence[Reply], bleu: Bleu) -> Additive:
+def _additive(replies: Sequence[Reply], bleu: Bleu, config: EvaluateConfig, device: str) -> Additive:
     """Each figure that is a function of summed counts: its counts by row, and the function."""
     ratios: dict[str, list[tuple[float, int]]] = {
         "length": [(count_words(row.reply), 1) for row in replies],
@@ -87,6 +98,8 @@ def _additive(replies: Sequence[Reply], bleu: Bleu) -> Additive:
         "number_precision": [_found([row.reply], row.references) if row.references else (0, 0) for row in replies],
         "declined": [(row.declined, 1) for row in replies],
     }
+    if config.nli:
+        ratios["entailment"] = judge_of(config.nli, device).counts(replies)
     figures: Additive = {
         name: (np.array(counts), _ratio if name == "length" else _percent)
         for name, counts in ratios.items()
@@ -94,7 +107,10 @@ def _additive(replies: Sequence[Reply], bleu: Bleu) -> Additive:
     }
     if known := [row for row in replies if row.references]:
         figures["bleu"] = np.concatenate([bleu.counts([row.reply], row.references) for row in known]), bleu_of
-        figures["nist"] = bleu.nist_counts([row.reply for row in known], [row.references for row in known]), nist_of
+        texts = [row.reply for row in known], [row.references for row in known]
+        figures["nist"], figures["chrf"] = (bleu.nist_counts(*texts), nist_of), (chrf_counts(*texts), chrf_of)
+        for name, scores in rouge_scores(*texts).items():
+            figures[name] = np.column_stack([scores, np.ones(len(scores))]), _percent
     return figures
 
 
@@ -111,50 +127,92 @@ def paired(replies: Sequence[Reply], baseline: Sequence[Reply]) -> None:
             )
 
 
-def evaluate(
-    replies: Sequence[Reply],
-    config: EvaluateConfig | None = None,
-    seed: int = 0,
-    baseline: Sequence[Reply] | None = None,
-) -> Figures:
-    """With a baseline's replies to the same rows, each figure also gets a paired bootstrap test."""
-    config = config or EvaluateConfig()
-    bleu = Bleu(config.tokenizer, [row.references for row in replies if row.references])
-    if baseline is not None:
-        paired(replies, baseline)
-    theirs = _additive(baseline, bleu) if baseline else {}
-    if baseline and any(bool(one.facts) != bool(other.facts) for one, other in zip(replies, baseline)):
-        notice("only one of the two files has facts in some rows, so knowledge_f1 and faithfulness are not compared")
-        theirs = {name: figure for name, figure in theirs.items() if name not in ("knowledge_f1", "faithfulness")}
-    values: dict[str, Any] = {}
-    intervals, comparisons = {}, {}
-    for name, (counts, figure) in _additive(replies, bleu).items():
-        values[name] = float(figure(counts.sum(0)))
-        resampled = figure(resampled_sums(counts, config.resamples, seed))
-        if not np.isfinite(resampled).any():
-            continue
-        intervals[name] = interval(resampled[np.isfinite(resampled)])
-        if name in theirs:
-            other = float(figure(theirs[name][0].sum(0)))
-            gaps = resampled - figure(resampled_sums(theirs[name][0], config.resamples, seed))
-            if len(gaps := gaps[np.isfinite(gaps)]):
-                difference = values[name] - other
-                comparisons[name] = Comparison(other, difference, interval(gaps), p_value(difference, gaps))
+@dataclass(frozen=True)
+class Measured:
+    """One file of replies. Under one seed, all files of the same rows are resampled alike."""
 
+    replies: Sequence[Reply]
+    values: dict[str, float]
+    resampled: dict[str, np.ndarray]
+    sizes: dict[str, Any]  # the other fields of `Figures`
+
+
+def measure(replies: Sequence[Reply], config: EvaluateConfig, seed: int = 0, device: str = "auto") -> Measured:
+    bleu = Bleu(config.tokenizer, [row.references for row in replies if row.references])
+    additive = _additive(replies, bleu, config, device)
     tokenised = [bleu.tokens(space_out(row.reply)) for row in replies]
     unigrams, bigrams, longest = (
         Counter(gram for tokens in tokenised for gram in ngrams(tokens, n)) for n in (1, 2, ORDER)
     )
     total = longest.total()
-    return Figures(
-        replies=len(replies),
-        with_references=sum(bool(row.references) for row in replies),
-        numbers_said=sum(len(numbers(row.reply)) for row in replies),
-        distinct_1=100 * len(unigrams) / max(unigrams.total(), 1),
-        distinct_2=100 * len(bigrams) / max(bigrams.total(), 1),
-        entropy=math.fsum(count / total * math.log(total / count) for count in longest.values()),
-        bleu_signature=bleu.signature,
-        intervals=intervals,
-        against_baseline=comparisons,
-        **values,
-    )
+    values = {name: float(figure(counts.sum(0))) for name, (counts, figure) in additive.items()} | {
+        "distinct_1": 100 * len(unigrams) / max(unigrams.total(), 1),
+        "distinct_2": 100 * len(bigrams) / max(bigrams.total(), 1),
+        "entropy": math.fsum(count / total * math.log(total / count) for count in longest.values()),
+    }
+    resampled = {
+        name: figure(resampled_sums(counts, config.resamples, seed)) for name, (counts, figure) in additive.items()
+    }
+    sizes = {
+        "replies": len(replies),
+        "with_references": sum(bool(row.references) for row in replies),
+        "numbers_said": sum(len(numbers(row.reply)) for row in replies),
+        "judged": int(additive["entailment"][0][:, 1].sum()) if "entailment" in additive else None,
+        "bleu_signature": bleu.signature,
+    }
+    return Measured(replies, values, resampled, sizes)
+
+
+def by_seed(runs: Sequence[Measured]) -> dict[str, list[float]]:
+    """The figures that all runs of a system have."""
+    names = (name for name in runs[0].values if all(name in run.values for run in runs))
+    return {name: [run.values[name] for run in runs] for name in names}
+
+
+def _resampled(runs: Sequence[Measured], name: str) -> np.ndarray:
+    return np.mean([run.resampled.get(name, ()) for run in runs], 0)
+
+
+def _comparisons(ours: Sequence[Measured], theirs: Sequence[Measured]) -> dict[str, Comparison]:
+    own, others, comparisons = by_seed(ours), by_seed(theirs), {}
+    paired(ours[0].replies, theirs[0].replies)
+    if any(bool(one.facts) != bool(other.facts) for one, other in zip(ours[0].replies, theirs[0].replies)):
+        notice("only one of the two files has facts in some rows, so the figures that rest on facts are not compared")
+        others = {name: values for name, values in others.items() if name not in _OF_FACTS}
+    for name in (name for name in own if name in others):
+        gaps, difference = _resampled(ours, name) - _resampled(theirs, name), fmean(own[name]) - fmean(others[name])
+        if not len(gaps := gaps[np.isfinite(gaps)]):
+            continue
+        if len(ours) == len(theirs) == 1:
+            test = interval(gaps), p_value(difference, gaps)
+        else:
+            test = t_test(difference, *over_seeds(gaps, own[name], others[name]))
+        comparisons[name] = Comparison(fmean(others[name]), difference, *test)
+    return comparisons
+
+
+def summarise(runs: Sequence[Measured], baseline: Sequence[Measured] = ()) -> Figures:
+    """The means over a system's runs, one for each seed. With several, intervals and tests cover the seeds too."""
+    values, intervals = by_seed(runs), {}
+    for name, own in values.items():
+        resampled = _resampled(runs, name)
+        if len(resampled := resampled[np.isfinite(resampled)]):
+            intervals[name] = t_test(fmean(own), *over_seeds(resampled, own))[0] if own[1:] else interval(resampled)
+    means: dict[str, Any] = {name: fmean(own) for name, own in values.items()}
+    comparisons = _comparisons(runs, baseline) if baseline else {}
+    return Figures(**runs[0].sizes | means, intervals=intervals, against_baseline=comparisons)
+
+
+def evaluate(
+    replies: Sequence[Reply],
+    config: EvaluateConfig | None = None,
+    seed: int = 0,
+    baseline: Sequence[Reply] | None = None,
+    device: str = "auto",
+) -> Figures:
+    """With a baseline's replies to the same rows, each figure also gets a paired bootstrap test."""
+    config = config or EvaluateConfig()
+    if baseline is not None:
+        paired(replies, baseline)
+    theirs = [measure(baseline, config, seed, device)] if baseline else []
+    return summarise([measure(replies, config, seed, device)], theirs)

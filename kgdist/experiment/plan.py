@@ -11,7 +11,7 @@ from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from kgdist.evaluation.controls import apply_control
 from kgdist.models.card import WEIGHTS
-from kgdist.models.families import PAPERS, family_name
+from kgdist.models.families import FAMILY_SYSTEMS, PAPERS, family_name, family_settings, needs_recipe
 from kgdist.models.storage import recorded_checksum
 from kgdist.progress import notice
 from kgdist.records import Conversation
@@ -26,6 +26,7 @@ Layers = Sequence[Mapping[str, Any]]
 class System:
     name: str
     config: Config  # what it is trained with
+    dataset: Dataset
 
     @property
     def run(self) -> Path:
@@ -44,6 +45,8 @@ class System:
 
 @dataclass(frozen=True)
 class Plan:
+    """The experiment under one seed."""
+
     config: Config
     dataset: Dataset
     systems: list[System]
@@ -65,9 +68,9 @@ class Plan:
     def decodes(self) -> list[tuple[System, str, str]]:
         """Every (system, split, control) that needs N-best lists."""
         wanted = [(system, split, "none") for system in self.systems for split in ("dev", "test")]
-        copying = next((system for system in self.systems if system.name == "copy"), None)
+        reader = next((system for name in FAMILY_SYSTEMS for system in self.systems if system.name == name), None)
         for control in self.controls:  # wrong facts test the paper's claim, and the others the better reader of facts
-            if system := self.main if control == "wrong-facts" else copying or self.main:
+            if system := (self.main or reader) if control == "wrong-facts" else reader or self.main:
                 wanted.append((system, "test", control))
         return wanted
 
@@ -96,19 +99,38 @@ def _controls(test: list[Conversation], config: Config) -> list[str]:
     return possible
 
 
-def make_plan(config: Config, overrides: Layers = ()) -> Plan:
-    """`overrides` win over the systems' own recipes, as `--set` wins over a file."""
+def _own_data(name: str, config: Config, main: Dataset) -> Dataset:
+    """A system may need data that was prepared otherwise, but it must answer the same rows."""
+    if name not in config.experiment.data:
+        return main
+    own, corpus = Dataset(config.experiment.data[name]), main.main_corpus(config.corpus)
+    for split in ("dev", "test"):
+        ours, theirs = (
+            [(row.id, row.context, row.all_references) for row in one.rows(corpus, split)] for one in (own, main)
+        )
+        if ours != theirs:
+            raise KgdistError(f"experiment.data.{name}: {own.location} has other {split} rows than {main.location}")
+    return own
+
+
+def _make_plan(config: Config, overrides: Layers) -> Plan:
     dataset, out = Dataset(config.paths.data), Path(config.paths.out)
     dev, test = (dataset.rows(dataset.main_corpus(config.corpus), split) for split in ("dev", "test"))
     if not any(row.all_references for row in dev):
         raise KgdistError(f"no dev row of {dataset.location} has a response, so the reranker could not be tuned")
-    if family_name(config.model) != PAPERS and config.edition > 1:
-        notice("the paper's systems keep the paper's model; only COPY is a copying one")
+    if (
+        family_name(config.model) != PAPERS
+        and config.edition > 1
+        and set(config.experiment.systems) - set(FAMILY_SYSTEMS)
+    ):
+        notice("the paper's systems keep the paper's model; only COPY and PRETRAINED are of other families")
     from_deepspeed = read_deepspeed_file(config.paths.deepspeed_config, identify().size).settings
 
     def system(name: str) -> System:
-        recipe = read_recipe(config.experiment.recipes[name]) if name in config.experiment.recipes else {}
-        variant = recipe.get("variant", "" if name == "copy" else name)
+        recipe_name = config.experiment.recipes.get(name, name if needs_recipe(name, config.model) else "")
+        recipe, data = read_recipe(recipe_name) if recipe_name else {}, _own_data(name, config, dataset)
+        is_configs_own = family_name(config.model) == name
+        variant = recipe.get("variant", config.variant if is_configs_own else "" if name in FAMILY_SYSTEMS else name)
         if (
             "/" in name
             or name.startswith(".")
@@ -117,12 +139,17 @@ def make_plan(config: Config, overrides: Layers = ()) -> Plan:
             raise KgdistError(
                 f"experiment.systems: {name} is not a variant, and no recipe in experiment.recipes gives it one"
             )
-        own = {"variant": variant, "paths.out": str(out / "runs" / name), "overwrite": False}
-        has_own_family = "copy" in merged({}, recipe).get("model", {}) or config.edition == 1
-        if name in ("copy", "reverse") or not has_own_family:
-            own["model.copy"] = name == "copy"
+        own = {
+            "variant": variant,
+            "paths.out": str(out / "runs" / name),
+            "paths.data": data.location,
+            "overwrite": False,
+        }
+        if config.edition > 1 or name in (*FAMILY_SYSTEMS, "reverse"):
+            own |= family_settings(name, merged({}, recipe).get("model", {}))
         result = updated(config, recipe, from_deepspeed, *overrides, own)
-        return System(name, result if recipe or name == "copy" else _as_long_as_the_main_system(result, dataset))
+        is_papers = not recipe and name not in FAMILY_SYSTEMS
+        return System(name, _as_long_as_the_main_system(result, data) if is_papers else result, data)
 
     systems = []
     for name in dict.fromkeys(config.experiment.systems):
@@ -130,7 +157,7 @@ def make_plan(config: Config, overrides: Layers = ()) -> Plan:
             name = "facts"
         chosen = system(name)
         if chosen.config.variant and (
-            absent := missing_streams(chosen.config.variants[chosen.config.variant], dataset)
+            absent := missing_streams(chosen.config.variants[chosen.config.variant], chosen.dataset)
         ):
             notice(f"leaving out {name}: the data has no stream {absent[0]}")
         elif name != "reverse":
@@ -138,3 +165,27 @@ def make_plan(config: Config, overrides: Layers = ()) -> Plan:
     if not systems:
         raise KgdistError(f"none of experiment.systems can be trained on {dataset.location}")
     return Plan(config, dataset, systems, system("reverse"), _controls(test, config))
+
+
+def seeds_of(config: Config) -> list[int]:
+    asked = config.experiment.seeds
+    seeds = range(config.seed, config.seed + asked) if isinstance(asked, int) else dict.fromkeys(asked)
+    return list(seeds) or [config.seed]
+
+
+def training_jobs(config: Config) -> int:
+    """One for all runs of a single seed, or else one for each run. The data may leave some of them nothing to do."""
+    seeds = len(seeds_of(config))
+    return 1 if seeds == 1 else seeds * len({*config.experiment.systems, "reverse"})
+
+
+def make_plans(config: Config, overrides: Layers = ()) -> list[Plan]:
+    """One for each seed. `overrides` win over the systems' own recipes, as `--set` wins over a file.
+
+    The config's own seed works in `paths.out` itself, so that an experiment can be given more seeds later.
+    """
+    plans = []
+    for seed in seeds_of(config):
+        own = {} if seed == config.seed else {"seed": seed, "paths.out": str(Path(config.paths.out) / f"seed-{seed}")}
+        plans.append(_make_plan(updated(config, own), [*overrides, own]))
+    return plans

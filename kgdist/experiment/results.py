@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import TypeVar
 
 import msgspec
@@ -14,7 +15,7 @@ from kgdist.cluster import stop
 from kgdist.config import Corpus
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bleu import Bleu, bleu_of
-from kgdist.evaluation.metrics import Figures, evaluate
+from kgdist.evaluation.metrics import Figures, by_seed, measure, summarise
 from kgdist.evaluation.perplexity import Perplexity, perplexity
 from kgdist.experiment.plan import Plan, System
 from kgdist.formats import Versioned
@@ -37,16 +38,18 @@ class Result(msgspec.Struct):
     control: bool
     figures: Figures
     perplexity: dict[str, Perplexity]  # on the test rows, by corpus
-    weights: Weights | None
+    weights: Weights | None  # of the first seed
+    by_seed: dict[str, list[float]] = {}  # what the figures, and the perplexities, are the means of
 
 
 class Results(Versioned, kw_only=True):
     format: str = "kgdist-results"
-    version: int = 2
+    version: int = 3
     data: str
     synthetic: bool
     baseline: str  # what the paired tests compare with
     systems: list[Result]
+    seeds: tuple[int, ...] = ()
 
 
 def weights_output(plan: Plan, system: System) -> Output:
@@ -68,7 +71,7 @@ def _cached(plan: Plan, inputs: Sequence[object], kind: type[T], work: Callable[
 
 def _perplexities(plan: Plan, system: System, control: str) -> dict[str, Perplexity]:
     def work() -> dict[str, Perplexity]:
-        export, dataset = load_on_this_rank(str(system.run), False, plan.config.device), plan.dataset
+        export, dataset = load_on_this_rank(str(system.run), False, plan.config.device), system.dataset
         corpora: Sequence[Corpus] = ("general", "grounded") if control == "none" else ("grounded",)
         rows = {corpus: dataset.rows(corpus, "test") for corpus in corpora if dataset.has(corpus, "test")}
         scored = {corpus: own for corpus, own in rows.items() if any(row.response for row in own)}
@@ -76,7 +79,7 @@ def _perplexities(plan: Plan, system: System, control: str) -> dict[str, Perplex
 
     return _cached(
         plan,
-        [system.fingerprint, plan.dataset.manifest.fingerprint, control, plan.config.seed],
+        [system.fingerprint, system.dataset.manifest.fingerprint, control, plan.config.seed],
         dict[str, Perplexity],
         work,
     )
@@ -100,7 +103,7 @@ def best_constant(dev: Sequence[Conversation], tokenizer: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     """A row of the tables, before it is scored."""
 
     name: str
@@ -108,18 +111,20 @@ class _Entry:
     replies: list[Reply]
     perplexity: dict[str, Perplexity] = field(default_factory=dict)
     weights: Weights | None = None
+    system: System | None = None
+    control: str = "none"
 
 
 def _require_current(plan: Plan, system: System, path: Path) -> None:
-    header, data = read_header(path), plan.dataset.manifest.fingerprint
+    header, data = read_header(path), system.dataset.manifest.fingerprint
     if header.data != data or read_card(system.run).data != data:
-        raise KgdistError(f"{system.run} and {path} are not both from {plan.dataset.location}; give the same --data")
+        raise KgdistError(f"{system.run} and {path} are not both from {system.dataset.location}; give the same --data")
     for run, recorded in ((system, header.model), (plan.reverse, header.reverse)):
         if recorded != run.fingerprint:
             raise KgdistError(f"{path} is from an earlier state of {run.run}; generate again with --overwrite")
 
 
-def _entries(plan: Plan) -> Iterator[_Entry]:
+def _entries(plan: Plan) -> Iterator[Entry]:
     for system, split, control in plan.decodes():
         _require_current(plan, system, plan.nbest(system, split, control))
     for system, split, control in plan.decodes():
@@ -130,33 +135,60 @@ def _entries(plan: Plan) -> Iterator[_Entry]:
                 (system.name, system.title) if own else (control, f"{system.title}, {control.replace('-', ' ')}")
             )
             replies = rerank(plan.nbest(system, split, control), weights)
-            yield _Entry(name, title, replies, _perplexities(plan, system, control), weights)
+            yield Entry(name, title, replies, _perplexities(plan, system, control), weights, system, control)
 
 
-def _baselines(plan: Plan, rows: list[Reply]) -> Iterator[_Entry]:
+def _baselines(plan: Plan, rows: list[Reply]) -> Iterator[Entry]:
     dev = plan.dataset.rows(plan.dataset.main_corpus(plan.config.corpus), "dev")
     constant = best_constant(dev, plan.config.evaluate.tokenizer)
-    yield _Entry("constant", "Constant reply", [replace(row, reply=constant, declined=False) for row in rows])
+    yield Entry("constant", "Constant reply", [replace(row, reply=constant, declined=False) for row in rows])
     if any(row.facts for row in rows):
-        yield _Entry(
+        yield Entry(
             "top-fact",
             "Top retrieved fact",
             [replace(row, reply="".join(row.facts[:1]), declined=False) for row in rows],
         )
 
 
-def collect(plan: Plan, synthetic: bool = False) -> tuple[Results, dict[str, list[Reply]]]:
-    """Tune on dev, rerank test and score it. Returns the figures, and each system's replies by title."""
-    config, entries = plan.config, list(_entries(plan))
+def _mean(runs: Sequence[Perplexity]) -> Perplexity:
+    """Its interval is the mean of theirs, and so covers the rows alone."""
+    means = {name: fmean(getattr(run, name) for run in runs) for name in ("perplexity", "word_perplexity", "loss")}
+    low, high = map(fmean, zip(*(run.interval for run in runs)))
+    return replace(runs[0], interval=(low, high), **means)
+
+
+def _written_entries(plan: Plan) -> list[Entry]:
+    entries = list(_entries(plan))
     entries += _baselines(plan, entries[0].replies)
-    baseline = next((entry for entry in entries if entry.name == "mtask"), entries[0])
-    results = []
-    for number, entry in enumerate(entries):
+    for entry in entries:
         replies_output(plan, entry.name).write(files.json_lines(entry.replies))
-        against = None if entry is baseline or entry.name == "changed-facts" else baseline.replies
-        figures = evaluate(entry.replies, config.evaluate, config.seed, against)
-        is_control = number >= len(plan.systems)
-        results.append(Result(entry.name, entry.title, is_control, figures, entry.perplexity, entry.weights))
-    data = Path(plan.dataset.location).resolve().name
-    summary = Results(data=data, synthetic=synthetic, baseline=baseline.title, systems=results)
-    return summary, {entry.title: entry.replies for entry in entries}
+    return entries
+
+
+def collect(plans: Sequence[Plan], synthetic: bool = False) -> tuple[Results, list[Entry]]:
+    """Tune on dev, rerank test and score it, for each seed. Returns the figures, and the first seed's replies."""
+    config, rows = plans[0].config, {runs[0].name: runs for runs in zip(*map(_written_entries, plans))}
+    measured = {
+        name: [measure(entry.replies, config.evaluate, config.seed, config.device) for entry in runs]
+        for name, runs in rows.items()
+    }
+    baseline, results = "mtask" if "mtask" in rows else next(iter(rows)), []
+    for number, (name, runs) in enumerate(rows.items()):
+        figures = summarise(measured[name], () if name in (baseline, "changed-facts") else measured[baseline])
+        by_corpus = {corpus: [entry.perplexity[corpus] for entry in runs] for corpus in runs[0].perplexity}
+        values = by_seed(measured[name]) | {
+            f"{kind}/{corpus}": [getattr(one, kind) for one in own]
+            for corpus, own in by_corpus.items()
+            for kind in ("perplexity", "word_perplexity")
+        }
+        means = {corpus: _mean(own) for corpus, own in by_corpus.items()}
+        is_control = number >= len(plans[0].systems)
+        results.append(Result(name, runs[0].title, is_control, figures, means, runs[0].weights, values))
+    summary = Results(
+        data=Path(plans[0].dataset.location).resolve().name,
+        synthetic=synthetic,
+        baseline=rows[baseline][0].title,
+        systems=results,
+        seeds=tuple(plan.config.seed for plan in plans),
+    )
+    return summary, [runs[0] for runs in rows.values()]

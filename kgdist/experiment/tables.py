@@ -1,12 +1,15 @@
-"""The paper's Tables 1 and 2, as Markdown and LaTeX."""
+"""The paper's Tables 1 and 2, and a third on the use of facts, as Markdown and LaTeX."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from kgdist.experiment.results import Result, Results
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
-_LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"} | {
+_LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"} | {
     sign: f"\\{sign}" for sign in "&%$#_{}"
 }
 
@@ -19,55 +22,104 @@ class Table:
     rows: list[list[str]]
 
 
-def _figure(value: float | None, digits: int, interval: tuple[float, float] | None = None) -> str:
+# The columns of Tables 2 and 3, by figure: the heading, and what it means.
+COLUMNS = {
+    "bleu": (
+        "BLEU",
+        "Overlap of word sequences with what a person replied. Higher is better, but it hides wrong facts.",
+    ),
+    "chrf": ("chrF", "Overlap of letter sequences with that reply."),
+    "rouge_1": ("ROUGE-1", "Overlap of single words with that reply."),
+    "rouge_2": ("ROUGE-2", "Overlap of word pairs with that reply."),
+    "rouge_l": ("ROUGE-L", "The longest run of words, gaps allowed, that it shares with that reply."),
+    "distinct_1": ("Distinct-1 %", "Different words, as a share of all that the system said. Low means repetitive."),
+    "distinct_2": ("Distinct-2 %", "The same for word pairs."),
+    "knowledge_f1": ("Knowledge F1", "Word overlap with the nearest fact. Repeating a fact scores 100, right or not."),
+    "faithfulness": ("Faithful %", "Numbers in the replies that are in their facts or conversation."),
+    "number_recall": ("Number recall %", "Numbers in the person's reply that the system said too."),
+    "number_precision": ("Number precision %", "Numbers that the system said and the person did too."),
+    "entailment": ("Entailed %", "Replies whose statements follow from their facts, as an NLI model judges."),
+    "declined": ("Declined %", "Replies in which the system said that it does not know."),
+    "length": ("Words", "The mean length of a reply."),
+}
+_OVERLAP = ("chrf", "rouge_1", "rouge_2", "rouge_l", "distinct_1", "distinct_2")
+_GROUNDING = ("knowledge_f1", "faithfulness", "number_recall", "number_precision", "entailment", "declined", "length")
+
+
+def rounded(value: float, digits: int, like: float | None = None) -> str:
+    """Large figures lose their decimals, and huge ones all but two digits. A spread is written `like` its mean."""
+    size = abs(value if like is None else like)
+    return f"{value:.1e}" if size >= 1e5 else f"{value:,.{0 if size >= 1e3 else digits}f}"
+
+
+def _figure(value: float | None, digits: int, seeds: Sequence[float], interval: Sequence[float] = ()) -> str:
     if value is None:
         return "-"
-    return f"{value:.{digits}f}" + (f" ({interval[0]:.{digits}f}-{interval[1]:.{digits}f})" if interval else "")
+    if len(seeds) > 1:
+        return f"{rounded(value, digits)} ± {rounded(float(np.std(seeds, ddof=1)), digits, value)}"
+    return rounded(value, digits) + (
+        " ({} to {})".format(*(rounded(end, digits, value) for end in interval)) if interval else ""
+    )
 
 
 def _name(result: Result) -> str:
     return f"Control: {result.title}" if result.control else result.title
 
 
-def _perplexity_row(result: Result) -> list[str]:
-    measured = (result.perplexity.get(corpus) for corpus in ("general", "grounded"))
-    return [_name(result), *(_figure(one.perplexity, 2, one.interval) if one else "-" for one in measured)]
+def _perplexity_row(result: Result, kind: str) -> list[str]:
+    cells = [_name(result)]
+    for corpus in ("general", "grounded"):
+        one, seeds = result.perplexity.get(corpus), result.by_seed.get(f"{kind}/{corpus}", ())
+        cells.append(
+            _figure(getattr(one, kind), 2, seeds, one.interval if kind == "perplexity" else ()) if one else "-"
+        )
+    return cells
 
 
-def _reply_row(result: Result) -> list[str]:
+def _cells(result: Result, names: Sequence[str]) -> list[str]:
+    return [_figure(getattr(result.figures, name), 1, result.by_seed.get(name, ())) for name in names]
+
+
+def _overlap_row(result: Result) -> list[str]:
     figures, test = result.figures, result.figures.against_baseline.get("bleu")
-    others = (
-        figures.distinct_1,
-        figures.distinct_2,
-        figures.knowledge_f1,
-        figures.faithfulness,
-        figures.number_recall,
-        figures.number_precision,
-        figures.declined,
-        figures.length,
-    )
-    bleu = _figure(figures.bleu, 2, figures.intervals.get("bleu"))
-    return [_name(result), bleu, _figure(test.p_value if test else None, 3), *(_figure(value, 1) for value in others)]
+    bleu = _figure(figures.bleu, 2, result.by_seed.get("bleu", ()), figures.intervals.get("bleu", ()))
+    p_value = "-" if test is None else "<0.001" if test.p_value < 0.0005 else f"{test.p_value:.3f}"
+    return [_name(result), bleu, p_value, *_cells(result, _OVERLAP)]
 
 
 def make_tables(results: Results) -> list[Table]:
     data = "Synthetic toy data" if results.synthetic else f"Data: {results.data}"
-    first = results.systems[0].figures
+    systems, first, seeds = results.systems, results.systems[0].figures, len(results.seeds)
+    spread = (
+        f"Mean ± standard deviation over {seeds} seeds"
+        if seeds > 1
+        else "One seed; brackets hold 95% intervals over rows"
+    )
+    test = "paired t-test of BLEU over rows and seeds" if seeds > 1 else "paired bootstrap of BLEU over rows"
+    by_token = len(
+        {(corpus, one.tokens) for row in systems if not row.control for corpus, one in row.perplexity.items()}
+    ) <= len(systems[0].perplexity)
+    kind, unit = ("perplexity", "token") if by_token else ("word_perplexity", "word, since the tokenizers differ")
+    grounding = [name for name in _GROUNDING if name != "entailment" or first.entailment is not None]
     return [
         Table(
             "Table 1: perplexity",
-            f"{data}. Per token, on the test rows, with 95% bootstrap intervals.",
+            f"{data}. Per {unit}, on the test rows. {spread}.",
             ["Model", "General data", "Grounded data"],
-            [_perplexity_row(result) for result in results.systems if result.perplexity],
+            [_perplexity_row(result, kind) for result in systems if result.perplexity],
         ),
         Table(
-            "Table 2: BLEU-4, diversity and grounding",
-            f"{data}. {first.replies} test replies ({first.with_references} with references), "
-            "reranked with weights tuned on dev. "
-            f"p: paired bootstrap of BLEU against {results.baseline}. BLEU: {first.bleu_signature}",
-            ["Model", "BLEU", "p", "Distinct-1 %", "Distinct-2 %", "Knowledge F1", "Faithful %"]
-            + ["Number recall %", "Number precision %", "Declined %", "Words"],
-            list(map(_reply_row, results.systems)),
+            "Table 2: overlap with people's replies, and diversity",
+            f"{data}. {first.replies} test replies ({first.with_references} with references), reranked with weights "
+            f"tuned on dev. {spread}. p: two-sided {test}, against {results.baseline}. BLEU: {first.bleu_signature}",
+            ["Model", "BLEU", "p", *(COLUMNS[name][0] for name in _OVERLAP)],
+            list(map(_overlap_row, systems)),
+        ),
+        Table(
+            "Table 3: use of the facts",
+            f"{data}. The replies of Table 2." + f" {spread}." * (seeds > 1),
+            ["Model", *(COLUMNS[name][0] for name in grounding)],
+            [[_name(result), *_cells(result, grounding)] for result in systems],
         ),
     ]
 

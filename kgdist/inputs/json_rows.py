@@ -19,14 +19,14 @@ _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 Numbered = list[tuple[int, Any]]
 
 
-def parse(text: str, where: str) -> Any:
+def parse(text: str, where: str, expected: str = _EXPECTED) -> Any:
     """JSON as Python and JavaScript really write it: NaN is a gap, and half an emoji is dropped."""
     try:
         value = _DECODER.decode(text)
         return well_formed(value) if "\\ud" in text or "\\uD" in text else value
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
-        raise KgdistError(f"{where}: malformed JSON at {place} ({error.msg}); {_EXPECTED}") from None
+        raise KgdistError(f"{where}: malformed JSON at {place} ({error.msg}); {expected}") from None
     except (RecursionError, ValueError):
         raise KgdistError(f"{where}: the JSON is nested too deeply, or has an endless number") from None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from kgdist.errors import KgdistError, first_line
+from kgdist.extras import require_extra
 from kgdist.knowledge import feedback
 from kgdist.knowledge.retrieval import Ranking, bounds, joined_ranges
 from kgdist.knowledge.stored import Stored
@@ -24,11 +25,10 @@ _FEEDBACK_FACTS = 100
 class Encoder:
     def __init__(self, name: str) -> None:
         """On the GPU, where there is one. Only safetensors load, and no code of the model's runs."""
-        try:
-            import transformers
-            from sentence_transformers import SentenceTransformer
-        except ImportError:
-            raise KgdistError("knowledge.retriever=dense needs more packages: pip install '.[pretrained]'") from None
+        require_extra("pretrained", "knowledge.retriever=dense", "sentence_transformers")
+        import transformers
+        from sentence_transformers import SentenceTransformer
+
         transformers.logging.disable_progress_bar()
         try:
             self._model = SentenceTransformer(name, trust_remote_code=False, model_kwargs={"use_safetensors": True})

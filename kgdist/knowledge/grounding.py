@@ -162,10 +162,10 @@ class Grounder:
         facts = self._search(query, entities, everywhere)
         if everywhere and hidden:
             facts = facts[[owner not in hidden for owner in store.owners(facts)]]
-        owners = store.owners(facts) if everywhere or len(entities) > 1 else []
+        owners = store.owners(facts) if everywhere or len(entities) > 1 or self._config.name_facts else []
         if len(entities) > self._config.top_k:  # the branches of a chain: only those whose facts were taken
             entities = list(dict.fromkeys(owner for owner in owners if store.names[owner][0]))
-        labels = names(owners) if not self._is_papers else []
+        labels = names(owners) if self._config.name_facts or not self._is_papers else []
         texts = list(map(store.text, facts.tolist()))
         return replace(row, entities=names(entities), facts=texts, fact_entities=labels if any(labels) else None)
 

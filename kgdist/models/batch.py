@@ -23,9 +23,11 @@ def indices(array: np.ndarray) -> Tensor:
 
 
 def map_tensors(change: Callable[[str, Tensor], Any], tree: T, path: str = "") -> T:
-    """A copy of nested dataclasses and dicts, with `change(path, tensor)` in each tensor's place."""
+    """A copy of nested dataclasses, lists and dicts, with `change(path, tensor)` in each tensor's place."""
     if isinstance(tree, Tensor):
         return change(path, tree)
+    if isinstance(tree, list):
+        return type(tree)(map_tensors(change, part, f"{path}/{number}") for number, part in enumerate(tree))
     if not (isinstance(tree, dict) or is_dataclass(tree)):
         return tree
     parts = tree if isinstance(tree, dict) else vars(tree)

@@ -5,19 +5,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kgdist.config import USUAL_MAX_LENGTH, DecodeConfig, KnowledgeConfig, ModelConfig, TokenizerConfig
-from kgdist.data.dataset import MANIFEST, TOKENIZER, Dataset, Vocabulary
-from kgdist.data.tokenizer import Tokenizer
+from kgdist.data.dataset import MANIFEST, TOKENIZER, Dataset, Vocabulary, load_tokenizer
 from kgdist.errors import KgdistError
 from kgdist.files import verify
 from kgdist.formats import Versioned, read_versioned
 
 CARD = "config.json"
+CARD_ASIDE = "kgdist.json"  # its name where config.json is another library's
 WEIGHTS = "model.safetensors"
 
 
 class ModelCard(Versioned, kw_only=True):
     format: str = "kgdist-model"
-    version: int = 2
+    version: int = 3
     variant: str
     reads_facts: bool
     reverse: bool
@@ -44,7 +44,8 @@ def export_folder(path: str | Path) -> Path:
 
 
 def read_card(path: str | Path) -> ModelCard:
-    return read_versioned(export_folder(path) / CARD, ModelCard)
+    folder = export_folder(path)
+    return read_versioned(folder / (CARD_ASIDE if (folder / CARD_ASIDE).exists() else CARD), ModelCard)
 
 
 def read_vocabulary(path: str | Path) -> Vocabulary:
@@ -54,4 +55,4 @@ def read_vocabulary(path: str | Path) -> Vocabulary:
         return Vocabulary((dataset := Dataset(folder)).tokenizer, dataset.manifest.ordinary_words)
     card, file = read_card(folder), export_folder(folder) / TOKENIZER
     verify(file, card.tokenizer_checksum)
-    return Vocabulary(Tokenizer(file.read_bytes(), card.tokenizer), card.ordinary_words)
+    return Vocabulary(load_tokenizer(file.read_bytes(), card.tokenizer), card.ordinary_words)

@@ -14,8 +14,8 @@ from kgdist.data.dataset import TOKENIZER, Dataset
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.errors import KgdistError
 from kgdist.knowledge.pieces import cut_to_fit
-from kgdist.models.card import CARD, WEIGHTS, ModelCard, export_folder, read_card, read_vocabulary
-from kgdist.models.families import build_model
+from kgdist.models.card import CARD, CARD_ASIDE, WEIGHTS, ModelCard, export_folder, read_card, read_vocabulary
+from kgdist.models.families import stored_model
 from kgdist.models.protocol import Model
 from kgdist.models.storage import load_tensors, save_tensors
 from kgdist.progress import notice
@@ -57,21 +57,24 @@ class Export:
         return self
 
 
-def save_export(folder: Path, card: ModelCard, tokenizer: Tokenizer, weights: Mapping[str, Tensor], step: int) -> None:
+def save_export(
+    folder: Path, card: ModelCard, tokenizer: Tokenizer, model: Model, weights: Mapping[str, Tensor], step: int
+) -> None:
     """Within a run only the weights change, so replacing that one file replaces the export at a stroke."""
+    others = model.exported_files() | {TOKENIZER: tokenizer.model}
     with contextlib.nullcontext(folder) if folder.exists() else files.staged(folder) as place:
-        files.write_json(place / CARD, card)
-        files.write_bytes(place / TOKENIZER, tokenizer.model)
-        save_tensors(place / WEIGHTS, weights, {"step": step})
+        files.write_json(place / (CARD_ASIDE if CARD in others else CARD), card)
+        for name, content in others.items():
+            files.write_bytes(place / name, content)
+        save_tensors(place / WEIGHTS, model.exported_weights(weights), {"step": step})
 
 
 def load_export(path: str | Path, device: torch.device | str = "cpu") -> Export:
     folder = export_folder(path)
     card, tokenizer = read_card(folder), read_vocabulary(folder).tokenizer
     weights, _, fingerprint = load_tensors(folder / WEIGHTS)
-    model = build_model(card.model, len(tokenizer), card.reads_facts)
     try:
-        model.load_state_dict(weights, assign=True)
+        model = stored_model(card.model, tokenizer, card.reads_facts, folder, weights)
     except RuntimeError:
         raise KgdistError(f"{folder} is damaged: the weights do not fit {CARD}") from None
     return Export(Path(path), card, model.requires_grad_(False).eval().to(device), tokenizer, fingerprint)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples
+from kgdist.errors import KgdistError
 from kgdist.models.batch import Sample, to_device
 
 Rows = Mapping[str, Tensor]  # by a table's name among the parameters
@@ -45,6 +46,11 @@ class Decoder(Protocol):
 class Model(nn.Module, ABC):
     scoring_tokens: int  # how many source, fact and target tokens to score at once
     vary_share = decline_share = 0.0  # the family's defaults for those settings of `train`
+    hypotheses_at_once = 12_800  # the most that a search on a CPU should hold
+    longest_reply = 1 << 30  # in tokens
+    has_fixed_shapes = True  # whether its batch may be padded as `batch.py` says, which CUDA graphs need
+    fits_fp16 = True  # whether its activations stay within that type's range
+    can_partition = False  # whether each step gives all its parameters dense gradients, which ZeRO needs
 
     def __init__(self, config: ModelConfig, vocabulary: int, reads_facts: bool) -> None:
         super().__init__()
@@ -86,7 +92,37 @@ class Model(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
-        return self.output_layer[1].device
+        return next(self.parameters()).device
+
+    @property
+    def width(self) -> int:
+        return self.config.hidden_size
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def checkpoint_activations(self) -> None:
+        """From now on, compute activations again in the backward pass, and do not keep them."""
+        raise KgdistError("train.activation_checkpointing is for pretrained models; raise train.accumulation instead")
+
+    def weights(self) -> dict[str, Tensor]:
+        """What a checkpoint holds, by name: the model's own tensors, each once."""
+        return self.state_dict()
+
+    @torch.no_grad()
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Some or all of `weights()`, in place."""
+        own = self.weights()
+        for name, value in weights.items():
+            own[name].copy_(value)
+
+    def exported_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """What an export holds of a checkpoint's weights."""
+        return weights
+
+    def exported_files(self) -> dict[str, bytes]:
+        """What other programs need beside the weights."""
+        return {}
 
     def batch(self, examples: Examples, share_prefixes: bool = False) -> Any:
         """Examples on their own, not a share of a step, on the model's device."""

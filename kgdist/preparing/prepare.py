@@ -18,7 +18,7 @@ from kgdist.cluster.workers import WorkerPool
 from kgdist.config import Config, TokenizerConfig
 from kgdist.data.dataset import FACTS, TOKENIZER, Dataset, InputReport, Vocabulary
 from kgdist.data.shards import BLOCK
-from kgdist.data.tokenizer import train_tokenizer
+from kgdist.data.trained_tokenizer import train_tokenizer
 from kgdist.errors import KgdistError
 from kgdist.inputs import readers, sources
 from kgdist.knowledge import ordinary

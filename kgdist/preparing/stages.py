@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from kgdist import files
 from kgdist.config import Config, Corpus, TokenizerConfig
-from kgdist.data.dataset import FACTS, TOKENIZER
+from kgdist.data.dataset import FACTS, TOKENIZER, load_tokenizer
 from kgdist.data.examples import Examples, Ragged, encode_rows
 from kgdist.data.hashing import scramble
 from kgdist.data.shards import BLOCK_EXAMPLES, write_shard
@@ -137,7 +137,7 @@ def _scorer_of(space: Workspace) -> Informativeness:
 
 @functools.lru_cache(maxsize=1)
 def tokenizer_of(space: Workspace, config: TokenizerConfig) -> Tokenizer:
-    return Tokenizer((space.out / TOKENIZER).read_bytes(), config)
+    return load_tokenizer((space.out / TOKENIZER).read_bytes(), config)
 
 
 @functools.lru_cache(maxsize=1)

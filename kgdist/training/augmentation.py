@@ -2,6 +2,8 @@
 
 - The numbers and names that a target shares with its facts are replaced, everywhere in the row.
 - A row keeps only its last turn, as when a user asks straight away.
+- Where all facts carry their entity's name, a row whose target does not say it may lose it. So a model that is told
+  no name makes none up.
 - A row loses the facts that its target rests on, and is then to decline. Its target becomes the token DECLINE.
 
 Each row has a lot, a random key that follows from its place in its stream. So all of this is the same on any rank.
@@ -11,7 +13,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kgdist.data.examples import Examples, Ragged, starts_of
+from kgdist.config import KnowledgeConfig
+from kgdist.data.examples import Examples, Ragged, spans, starts_of
 from kgdist.data.hashing import among, scramble, uniform
 from kgdist.data.tokenizer import DECLINE, SEP, Tokenizer
 from kgdist.knowledge.words import key_of, language_of
@@ -21,6 +24,7 @@ _LONG_NUMBER = 4  # digits in a row; nobody says so many without grounds
 _FEW_DIGITS_SHARE = 0.3  # of new numbers are drawn from three digits, so that they repeat: those are the hard ones
 _ONE_TURN_SHARE = 0.3  # of the rows that vary
 _ALL_FACTS_SHARE = 0.12  # of the rows that lose their grounds lose every fact
+_NAMELESS_SHARE = 0.5  # of the rows that need no name
 _ALL = slice(None)
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 _POWERS = np.cumprod(np.full(64, _BASE))
@@ -82,9 +86,12 @@ def _with_last_turn_only(examples: Examples, chosen: np.ndarray) -> Examples:
 
 
 class Augmenter:
-    def __init__(self, tokenizer: Tokenizer, language: str, vary_share: float, decline_share: float) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, knowledge: KnowledgeConfig, vary_share: float, decline_share: float
+    ) -> None:
         self._vary_share, self._decline_share = vary_share, decline_share
-        texts, stop_words = tokenizer.piece_texts, language_of(language).stop_words
+        self._names_facts = knowledge.name_facts
+        texts, stop_words = tokenizer.piece_texts, language_of(knowledge.language).stop_words
         letters = ["".join(filter(str.isalnum, key_of(text))) if text.isprintable() else "" for text in texts]
         self._digit_tokens = np.array(tokenizer.digit_tokens)
         self._digits = np.full(len(texts), -1)
@@ -128,6 +135,8 @@ class Augmenter:
         examples = _with_last_turn_only(
             examples, varies & (repeats_context == 0) & (uniform(lots, 10) < _ONE_TURN_SHARE)
         )
+        if self._names_facts:
+            examples = self._without_unsaid_names(examples, lots)
         if not self._decline_share:
             return examples
         # Some rows lack their grounds already. They would teach the model to make numbers up.
@@ -152,14 +161,25 @@ class Augmenter:
         if chosen.any():
             values[places[chosen]] = self._name_tokens[names.key[chosen] % np.uint64(len(self._name_tokens))]
 
-    def _grounds(self, examples: Examples, lots: np.ndarray) -> np.ndarray:
-        """For each fact, whether it has a word drawn from those that the target can only have from the facts."""
-        tokens = _Tokens.of(examples)
+    def _words(self, tokens: _Tokens, lots: np.ndarray) -> tuple[Ragged, _Items]:
         values = tokens.sequences.values
         runs, sizes = tokens.runs(np.arange(len(values)), self._starts_word[values]), self._sizes[values]
         letters_before = starts_of(sizes) - starts_of(sizes)[runs.starts].repeat(runs.lengths)
         shifts = np.append(np.uint64(1), _POWERS)[letters_before.clip(max=len(_POWERS))]
-        words = tokens.items(runs, self._hashes[values] * shifts, lots)
+        return runs, tokens.items(runs, self._hashes[values] * shifts, lots)
+
+    def _without_unsaid_names(self, examples: Examples, lots: np.ndarray) -> Examples:
+        facts, texts = examples.facts, examples.facts.lengths_after_last(SEP)
+        names = Ragged(facts.values[spans(facts.starts, facts.lengths - texts)], facts.lengths - texts)
+        _, words = self._words(_Tokens.of(replace(examples, facts=names)), lots)
+        said = (words.part == TARGET) & words.also_in(FACTS) & ~among(words.content, self._stop_words)
+        keeps = (np.bincount(words.example[said], minlength=len(lots)) > 0) | (uniform(lots, 11) >= _NAMELESS_SHARE)
+        return replace(examples, facts=facts.tails(np.where(keeps[examples.fact_numbers.owners], facts.lengths, texts)))
+
+    def _grounds(self, examples: Examples, lots: np.ndarray) -> np.ndarray:
+        """For each fact, whether it has a word drawn from those that the target can only have from the facts."""
+        tokens = _Tokens.of(examples)
+        values, (runs, words) = tokens.sequences.values, self._words(tokens, lots)
         taken = np.flatnonzero(words.part == TARGET)
         taken = taken[words.also_in(FACTS, taken) & ~words.also_in(SOURCE, taken)]
         taken = taken[~among(words.content[taken], self._stop_words)]

@@ -1,7 +1,6 @@
 """Checkpoints: one file each, the same for any number of ranks, whole or absent."""
 
 import copy
-import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -25,11 +24,12 @@ class Progress(Versioned, kw_only=True):
     """All of a run's state but its tensors. The data's position and the random state follow from `step`."""
 
     format: str = "kgdist-checkpoint"
-    version: int = 2
+    version: int = 3
     step: int = 0
     seconds: float = 0.0
     best_step: int = 0
     best_loss: float | None = None
+    best_figure: float | None = None  # that of `train.best_by`, unless it is the perplexity
     stale_validations: int = 0
     skipped_in_a_row: int = 0
     decay_end: int = 0  # these two are the learning rate's `Schedule`
@@ -38,8 +38,9 @@ class Progress(Versioned, kw_only=True):
     loss_scaling: dict[str, Any] = {}  # noqa: RUF012
     log_sizes: dict[str, int] = {}  # noqa: RUF012
 
-    def improves(self, loss: float) -> bool:
-        return loss < (math.inf if self.best_loss is None else self.best_loss)
+    def improves(self, loss: float, figure: float | None) -> bool:
+        """By a higher figure, and where that is the same or there is none, by a lower loss."""
+        return self.best_loss is None or (figure or 0.0, -loss) > (self.best_figure or 0.0, -self.best_loss)
 
 
 class Checkpoints:
@@ -63,12 +64,14 @@ class Checkpoints:
             copies[name] = self._pinned[name].copy_(tensor) if tensor.is_cuda else tensor.clone()
         return copies
 
-    def save(self, engine: Engine, progress: Progress, export: Exporter | None, last: bool) -> None:
+    def save(
+        self, engine: Engine, optimizer: Mapping[str, Tensor], progress: Progress, export: Exporter | None, last: bool
+    ) -> None:
         """Write a checkpoint and then `export` its weights, while training goes on unless it is the `last`."""
         self.wait()
         progress.loss_scaling = engine.optimizer.loss_scale.state()
-        tensors = {_MODEL + name: value for name, value in engine.model.state_dict().items()}
-        tensors |= {_OPTIMIZER + name: value for name, value in engine.optimizer.tensors().items()}
+        tensors = {_MODEL + name: value for name, value in engine.model.weights().items()}
+        tensors |= {_OPTIMIZER + name: value for name, value in optimizer.items()}
         if last:
             self._write(tensors, progress, export)
         else:
@@ -118,6 +121,6 @@ class Checkpoints:
 
     def restore(self, engine: Engine, progress: Progress) -> None:
         """Load what `newest_good` has checked."""
-        engine.model.load_state_dict(self.weights(progress.step, verify=False))
+        engine.model.load_weights(self.weights(progress.step, verify=False))
         engine.optimizer.load_tensors(load_tensors(self.path(progress.step), False, _OPTIMIZER)[0])
         engine.optimizer.loss_scale.load(progress.loss_scaling)

@@ -34,6 +34,16 @@ _ADAM = {
     "eps": "train.epsilon",
     "weight_decay": "train.weight_decay",
 }
+_ZERO = (
+    "stage",
+    "allgather_bucket_size",
+    "allgather_partitions",
+    "contiguous_gradients",
+    "overlap_comm",
+    "reduce_bucket_size",
+    "reduce_scatter",
+    "round_robin_gradients",
+)
 _DTYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "half": "fp16", "bfp16": "bf16"}
 
 
@@ -42,8 +52,13 @@ class DeepSpeedFile:
     settings: dict[str, Any] = field(default_factory=dict)  # a layer of kgdist's config
     passed_on: dict[str, Any] = field(default_factory=dict)
     loss_scaling: dict[str, Any] = field(default_factory=dict)  # fp16's
+    zero: dict[str, Any] = field(default_factory=dict)  # its `zero_optimization`
     exchange_precision: str = "fp32"
     path: str = ""
+
+    @property
+    def zero_stage(self) -> int:
+        return self.zero.get("stage", 0)
 
     def for_deepspeed(self, train: TrainConfig) -> dict[str, Any]:
         """`passed_on`, with each "auto" of the scheduler taken from kgdist's settings, and any other left out."""
@@ -98,6 +113,17 @@ def _loss_scaling(section: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _zero(section: dict[str, Any]) -> dict[str, Any]:
+    if (stage := section.get("stage", 0)) not in (0, 1, 2):
+        raise ValueError(f"zero_optimization.stage is {stage}, but kgdist runs at ZeRO stage 0, 1 or 2")
+    for key, value in section.items():
+        if "offload" in key and value and (not isinstance(value, dict) or value.get("device", "none") != "none"):
+            raise ValueError(f"zero_optimization.{key}: kgdist does not offload")
+        if stage and key not in _ZERO and "offload" not in key:
+            raise ValueError(f"zero_optimization.{key} is not supported; use {', '.join(_ZERO)}")
+    return {key: value for key, value in section.items() if key in _ZERO}
+
+
 def _translate(document: dict[str, Any], ranks: int) -> DeepSpeedFile:
     result, precisions = DeepSpeedFile(), {}
     for key, value in document.items():
@@ -122,17 +148,9 @@ def _translate(document: dict[str, Any], ranks: int) -> DeepSpeedFile:
                 precisions[_DTYPES[dtype]] = key
                 result.loss_scaling = _loss_scaling(section) if key == "fp16" else {}
         elif key == "zero_optimization":
-            if (stage := _without_auto(value).get("stage", 0)) != 0:
-                raise ValueError(
-                    f"zero_optimization.stage is {stage}, but kgdist runs at ZeRO stage 0: higher stages need dense "
-                    "table gradients, move idle parameters, and cannot resume on another number of ranks"
-                )
-            if offloads := [
-                name for name, how in value.items() if "offload" in name and how and how != {"device": "none"}
-            ]:
-                raise ValueError(
-                    f"zero_optimization.{offloads[0]} needs a ZeRO stage above 0, which kgdist does not run"
-                )
+            result.zero = _zero(_without_auto(value))
+        elif key == "activation_checkpointing":
+            result.settings["train.activation_checkpointing"] = bool(value)
         elif key != "train_micro_batch_size_per_gpu":
             raise ValueError(
                 f"the key {key} is unknown or cannot work with kgdist; docs/training.md lists those that do"

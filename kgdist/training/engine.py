@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -76,8 +77,8 @@ class _Passes(nn.Module):
 class _Update(torch.optim.Optimizer):
     """The optimizer that DeepSpeed steps, and whose settings its schedulers change."""
 
-    def __init__(self, model: nn.Module, settings: dict[str, Any], update: Callable[[], None]) -> None:
-        super().__init__(model.parameters(), settings)
+    def __init__(self, model: Model, settings: dict[str, Any], update: Callable[[], None]) -> None:
+        super().__init__(model.trained_parameters().values(), settings)
         self._update = update
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -100,37 +101,42 @@ def _initialise(module: nn.Module, optimizer: _Update, settings: dict[str, Any],
         return deepspeed.initialize(model=module, optimizer=optimizer, config=settings)[0]
 
 
-class Engine:
-    def __init__(self, dealer: Dealer, group: Group, users: DeepSpeedFile) -> None:
-        """The dealer's model must have its first weights, and no others yet."""
-        self.model, self._dealer, self._group = dealer.model.to(group.device), dealer, group
-        config, self._exchange_dtype = dealer.config, DTYPES[users.exchange_precision]
-        self.precision = choose_precision(config.precision, group.device, self.model.config.hidden_size)
-        self.optimizer = RowOptimizer(self.model, config, LossScale(self.precision == "fp16", group.device))
-        self.optimizer.loss_scale.load(users.loss_scaling)
-        self.path, self.path_note = choose_path(dealer, self.optimizer, DTYPES[self.precision], group, users)
+class Engine(ABC):
+    """The dealer's model must have its first weights, and no others yet."""
 
-        self._passes = _Passes(self.model, self.path)
+    optimizer: RowOptimizer
+    path: StepPath
+    path_note: str
+
+    def __init__(self, dealer: Dealer, group: Group, users: DeepSpeedFile) -> None:
+        self.model, self._dealer, self._group, self._users = dealer.model.to(group.device), dealer, group, users
+        self.precision = choose_precision(dealer.config.precision, group.device, self.model.width, self.model.fits_fp16)
+        self._loss_scale = LossScale(self.precision == "fp16", group.device)
+        self._loss_scale.load(users.loss_scaling)
+
+    def _start_deepspeed(self, module: nn.Module, own: dict[str, Any]) -> None:
+        config, users = self._dealer.config, self._users
         update = _Update(self.model, {"lr": config.learning_rate, "betas": config.betas}, self._update)
         self._settings = update.param_groups[0]
         settings = users.for_deepspeed(config) | {
-            "train_micro_batch_size_per_gpu": math.ceil(config.batch_size / group.me.size),
+            "train_micro_batch_size_per_gpu": math.ceil(config.batch_size / self._group.me.size),
             "gradient_clipping": 0.0,  # the optimizer clips; DeepSpeed's default is 1.0, not off
-            "zero_optimization": {"stage": 0},
             "timers": {"throughput": {"enabled": False}},  # it waits for the device twice a step
         }
         try:
-            self._engine = _initialise(self._passes, update, settings, group)
+            self._engine = _initialise(module, update, settings | own, self._group)
         except (ValueError, TypeError, AssertionError) as error:
-            if not users.passed_on:
+            if not (users.passed_on or users.zero_stage):
                 raise
             raise KgdistError(f"DeepSpeed refuses {users.path}: {error}") from error
-        self._engine.enable_backward_allreduce = False  # the gradients are not in `.grad`
 
+    @abstractmethod
     def _update(self) -> None:
-        assert self._passes.gradients
-        self.path.update(self._passes.gradients)
-        self._passes.gradients = None
+        """Move the weights. DeepSpeed calls it within its step."""
+
+    @abstractmethod
+    def _step(self, shares: Sequence[Any], flags: Tensor) -> Tensor:
+        """Train on this rank's shares. Returns the loss and the flags, summed over ranks."""
 
     def _set_learning_rate(self, step: int, rate: float) -> float:
         if self._engine.lr_scheduler:
@@ -154,12 +160,33 @@ class Engine:
         """
         rate, device = self._set_learning_rate(number, rate), self._group.device
         self._seed_dropout(number)
+        on_host = torch.tensor(flags, dtype=torch.float64, pin_memory=device.type == "cuda")
+        figures = self._step(shares, on_host.to(device, non_blocking=True))
+        return PendingOutcome(torch.cat([self.optimizer.gradient_norm.double()[None], figures]), rate)
+
+
+class ReplicatedEngine(Engine):
+    """ZeRO stage 0: each rank has the whole optimizer."""
+
+    def __init__(self, dealer: Dealer, group: Group, users: DeepSpeedFile) -> None:
+        super().__init__(dealer, group, users)
+        self.optimizer = RowOptimizer(self.model.trained_parameters(), dealer.config, self._loss_scale)
+        self.path, self.path_note = choose_path(dealer, self.optimizer, DTYPES[self.precision], group, users)
+        self._passes = _Passes(self.model, self.path)
+        self._start_deepspeed(self._passes, {"zero_optimization": {"stage": 0}})
+        self._engine.enable_backward_allreduce = False  # the gradients are not in `.grad`
+
+    def _update(self) -> None:
+        assert self._passes.gradients
+        self.path.update(self._passes.gradients)
+        self._passes.gradients = None
+
+    def _step(self, shares: Sequence[Any], flags: Tensor) -> Tensor:
         loss = self._engine(shares)
         self._engine.backward(loss)
-        on_host = torch.tensor(flags, dtype=torch.float64, pin_memory=device.type == "cuda")
-        figures = torch.cat([loss.detach().double()[None], on_host.to(device, non_blocking=True)])
+        figures = torch.cat([loss.detach().double()[None], flags])
         if self._group.me.size > 1:
             assert self._passes.gradients
-            add_over_ranks(self._passes.gradients.tensors, figures, self._exchange_dtype)
+            add_over_ranks(self._passes.gradients.tensors, figures, DTYPES[self._users.exchange_precision])
         self._engine.step()
-        return PendingOutcome(torch.cat([self.optimizer.gradient_norm.double()[None], figures]), rate)
+        return figures

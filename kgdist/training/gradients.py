@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kgdist.data.tokenizer import PAD
-from kgdist.models.protocol import Model
+from kgdist.models.protocol import Model, Rows
 from kgdist.training.shares import Share
 
 
@@ -33,16 +33,20 @@ def _by_global_row(own: Tensor, share: Share, name: str, table: Tensor) -> Gradi
     return Gradient(own.new_zeros(len(rows), own.shape[1]).index_add_(0, share.places[name], own), rows)
 
 
+def share_loss(model: Model, share: Share, rows: Rows, dtype: torch.dtype) -> Tensor:
+    # Cached casts of the weights would be stale in the replay of a graph.
+    with torch.autocast(model.device.type, dtype, dtype != torch.float32, cache_enabled=not model.has_fixed_shapes):
+        log_probs = model(share.batch, rows)
+    return -(log_probs * (share.batch.targets != PAD)).sum() / share.global_tokens
+
+
 @torch.enable_grad()
 def compute_gradients(model: Model, share: Share, dtype: torch.dtype, loss_scale: Tensor) -> Gradients:
     """No autograd graph outlives this call: one that did would make a later capture fail."""
-    batch, parameters = share.batch, dict(model.named_parameters())
+    batch, parameters = share.batch, model.trained_parameters()
     ids = model.table_rows(batch)
     rows = {name: parameters[name].detach().index_select(0, own).requires_grad_() for name, own in ids.items()}
-    # Cached casts of the weights would be stale in a replay.
-    with torch.autocast(model.device.type, dtype, dtype != torch.float32, cache_enabled=False):
-        log_probs = model(batch, rows)
-    loss = -(log_probs * (batch.targets != PAD)).sum() / share.global_tokens
+    loss = share_loss(model, share, rows, dtype)
     leaves = parameters | rows
     found = torch.autograd.grad(loss * loss_scale, list(leaves.values()), allow_unused=True)
     by_name = {}

@@ -22,6 +22,7 @@ from kgdist.progress import notice
 from kgdist.settings import as_tree, flatten
 from kgdist.training.checkpoints import Progress
 from kgdist.training.engine import Outcome
+from kgdist.training.optimizer import RowOptimizer
 from kgdist.training.run_folder import EVENTS, own_files
 from kgdist.training.shares import Step
 from kgdist.training.validation import DevLoss, Sample
@@ -41,10 +42,17 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     return f"<table>{line(header, 'th')}{''.join(line(row, 'td') for row in rows)}</table>"
 
 
+def _charts(title: str, by_stream: Mapping[str, float]) -> dict[str, float]:
+    """One for each stream, and one for each corpus, which runs that reply with facts and without can share."""
+    replying = ((stream.partition("/"), value) for stream, value in sorted(by_stream.items(), reverse=True))
+    by_corpus = {corpus: value for (corpus, _, task), value in replying if task in ("nofacts", "facts")}
+    return {f"{title}/{name}": value for name, value in (by_corpus | dict(by_stream)).items()}
+
+
 class Monitor:
-    def __init__(self, folder: Path, config: Config, progress: Progress) -> None:
+    def __init__(self, folder: Path, config: Config, progress: Progress, optimizer: RowOptimizer) -> None:
         """Cuts the logs back to where the checkpoint left them, so that each step stands in them once."""
-        self._folder, self._config = folder, config
+        self._folder, self._config, self._optimizer = folder, config, optimizer
         (folder / "tensorboard").mkdir(exist_ok=True)
         self._sizes = dict(progress.log_sizes)
         for path in [folder / METRICS, folder / VALIDATION, *own_files(folder, EVENTS)]:
@@ -86,6 +94,7 @@ class Monitor:
             "speed/tokens_per_second": self._tokens / self._seconds,
             "speed/data_wait_share": self._waited / self._seconds,
             "memory/host_gb": psutil.Process().memory_info().rss / 1e9,
+            "memory/optimizer_gb": self._optimizer.nbytes / 1e9,
         }
         if torch.cuda.is_initialized():
             figures["memory/gpu_peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
@@ -93,7 +102,7 @@ class Monitor:
         row |= {"tokens": step.tokens, "skipped": not outcome.applied, "seconds": round(progress.seconds, 3)}
         row |= {name.partition("/")[2]: value for name, value in figures.items()}
         means = {stream: fmean(losses) for stream, losses in sorted(self._losses.items())}
-        figures |= {f"loss/{stream}": loss for stream, loss in means.items()}
+        figures |= _charts("loss", means)
         figures |= {f"task_mix/{stream}": count / step.number for stream, count in progress.task_steps.items()}
         self._write(step.number, [summary.scalar(name, value) for name, value in figures.items()], METRICS, [row])
         if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -104,9 +113,20 @@ class Monitor:
         self._losses.clear()
         self._tokens, self._seconds, self._waited = 0, 0.0, 0.0
 
-    def validation(self, progress: Progress, losses: Mapping[str, DevLoss], samples: Sequence[Sample]) -> None:
+    def validation(
+        self,
+        progress: Progress,
+        losses: Mapping[str, DevLoss],
+        figures: Mapping[str, Mapping[str, float]],
+        samples: Sequence[Sample],
+    ) -> None:
+        """`figures` are those of decoded replies, by stream."""
         perplexities = {stream: exp_or_inf(result.loss) for stream, result in losses.items()}
-        summaries = [summary.scalar(f"dev_perplexity/{stream}", value) for stream, value in perplexities.items()]
+        decoded = {name: value for own in figures.values() for name, value in own.items()}
+        charts = _charts("dev_perplexity", perplexities) | {
+            f"dev_replies/{name}": value for name, value in decoded.items()
+        }
+        summaries = [summary.scalar(name, value) for name, value in charts.items()]
         for number, sample in enumerate(samples, 1):
             row = sample.row
             lines = [("context", turn, "") for turn in row.context]
@@ -116,6 +136,7 @@ class Monitor:
         rows = [
             {"step": progress.step, "stream": stream, "loss": result.loss, "perplexity": perplexities[stream]}
             | {"tokens": result.tokens, "seconds": round(progress.seconds, 3)}
+            | dict(figures.get(stream, {}))
             for stream, result in losses.items()
         ]
         self._write(progress.step, summaries, VALIDATION, rows)
@@ -123,6 +144,7 @@ class Monitor:
             notice(
                 f"step {progress.step}  dev perplexity: "
                 + "  ".join(f"{s} {value:.2f}" for s, value in perplexities.items())
+                + "".join(f"  {name} {value:.1f}" for name, value in decoded.items())
             )
 
     def sizes(self) -> dict[str, int]:

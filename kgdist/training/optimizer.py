@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kgdist.config import TrainConfig
 from kgdist.training.gradients import Gradient, Gradients
@@ -42,8 +42,8 @@ class RowOptimizer:
     the addresses of all tensors here, so they are only ever changed in place.
     """
 
-    def __init__(self, model: nn.Module, config: TrainConfig, loss_scale: LossScale) -> None:
-        self._config, self._parameters = config, dict(model.named_parameters())
+    def __init__(self, parameters: Mapping[str, Tensor], config: TrainConfig, loss_scale: LossScale) -> None:
+        self._config, self._parameters = config, parameters
         self._state: dict[str, dict[str, Tensor]] = {}
         self.loss_scale, self.betas = loss_scale, config.betas
         self.rate = torch.full_like(loss_scale.value, config.learning_rate)
@@ -62,14 +62,15 @@ class RowOptimizer:
             if self._is_lazy(gradient) and "moved_at" not in state:
                 state["moved_at"] = state["step"].repeat(len(parameter))
 
+    def _norm(self, gradients: Gradients, in_one_piece: bool) -> Tensor:
+        if in_one_piece:
+            return torch.stack(torch._foreach_norm(gradients.tensors)).norm()
+        return torch.stack([part.flatten() @ part.flatten() for part in gradients.tensors]).sum().sqrt()
+
     @torch.no_grad()
     def apply(self, gradients: Gradients, in_one_piece: bool) -> None:
         """`in_one_piece` makes few large calls, which suits a GPU. The gradients are used up."""
-        if in_one_piece:
-            norm = torch.stack(torch._foreach_norm(gradients.tensors)).norm()
-        else:
-            norm = torch.stack([part.flatten() @ part.flatten() for part in gradients.tensors]).sum().sqrt()
-        norm = self.gradient_norm.copy_(norm / self.loss_scale.value)
+        norm = self.gradient_norm.copy_(self._norm(gradients, in_one_piece) / self.loss_scale.value)
         skipped, divisor = (~norm.isfinite()).float(), self.loss_scale.value
         if self._config.clip_norm:
             divisor = divisor * ((norm + 1e-6) / self._config.clip_norm).clamp(min=1)
@@ -135,7 +136,13 @@ class RowOptimizer:
             amsgrad=False, maximize=False, grad_scale=divisor, found_inf=skipped,
         )  # fmt: skip
 
+    @property
+    def nbytes(self) -> int:
+        """What it holds on this rank, beside the model."""
+        return sum(value.nbytes for state in self._state.values() for value in state.values())
+
     def tensors(self) -> dict[str, Tensor]:
+        """Its state by parameter, for a checkpoint. All ranks call this together, and rank 0's result counts."""
         return {f"{name}/{key}": value for name, state in self._state.items() for key, value in state.items()}
 
     def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:

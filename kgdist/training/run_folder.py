@@ -16,7 +16,10 @@ from kgdist.settings import as_tree, differences
 RECORD = "run.json"
 CHECKPOINT, EVENTS = r"checkpoints/step-\d{9,}\.safetensors", r"tensorboard/events\.out\.tfevents\.\d+\.\d{9,}\.\d+"
 _DAMAGED, _WEIGHTS = r"checkpoints/step-\d{9,}\.damaged", r"model/model\.safetensors"
-_OTHERS = r"model/tokenizer\.model|(model/)?config\.json|(metrics|validation)\.jsonl"
+_OTHERS = (
+    r"model/tokenizer\.model|(model/)?config\.json|(metrics|validation)\.jsonl"
+    r"|model/(kgdist|generation_config|tokenizer|tokenizer_config)\.json"
+)
 _OWN_FILES = (CHECKPOINT, _DAMAGED, _WEIGHTS, EVENTS, _OTHERS)
 _FOLDERS = ("checkpoints", "model", "tensorboard")
 # These say how long to train, how to lay out a batch, and what to write on the way; not what a step computes.
@@ -28,6 +31,7 @@ CHANGEABLE = (
     "patience",
     "accumulation",
     "cuda_graphs",
+    "activation_checkpointing",
     "deterministic",
     "log_every",
     "validate_every",
@@ -42,7 +46,7 @@ CHANGEABLE = (
 
 class RunRecord(Versioned, kw_only=True):
     format: str = "kgdist-run"
-    version: int = 2
+    version: int = 3
     edition: int = EDITION
     settings: dict[str, Any]
 

@@ -80,6 +80,8 @@ def choose_path(
     )
     if asked is None and not on_gpu:
         return plain, "the CPU path"
+    if not dealer.model.has_fixed_shapes:
+        return plain, "the plain path, since this model's batches have no fixed shapes"
     if asked is False:
         return plain, "the plain path, as train.cuda_graphs=false asks"
     if on_gpu and dtype == torch.float32:

@@ -54,13 +54,13 @@ def new_dealer(config: Config, dataset: Dataset, variant: Variant, me: Identity)
             f"ranks ({me.size}) x train.accumulation ({train.accumulation})"
         )
     streams = [Stream(dataset, mix, config.seed, config.model.reverse_target) for mix in variant.mix]
-    model = build_model(config.model, vocabulary, variant.reads_facts)
+    model = build_model(config.model, dataset.tokenizer, variant.reads_facts)
     model.initialise(config.seed, target_counts(streams, vocabulary) if train.unigram_start else None)
+    if train.activation_checkpointing:
+        model.checkpoint_activations()
     vary = model.vary_share if train.vary_share is None else train.vary_share
     decline = model.decline_share if train.decline_share is None else train.decline_share
-    augmenter = (
-        Augmenter(dataset.tokenizer, dataset.manifest.knowledge.language, vary, decline) if vary or decline else None
-    )
+    augmenter = Augmenter(dataset.tokenizer, dataset.manifest.knowledge, vary, decline) if vary or decline else None
     return Dealer(model, streams, train, config.seed, me.rank, me.size, augmenter)
 
 
@@ -74,7 +74,9 @@ def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: b
             f"{start.path} has another tokenizer than {dataset.location}; "
             f"prepare the data with --tokenizer {start.path}"
         )
-    theirs, ours = start.model.state_dict(), model.state_dict()
+    theirs, ours = start.model.weights(), model.weights()
+    if not ours.keys() & theirs.keys():
+        raise KgdistError(f"{start.path} is another kind of model, and has none of this one's weights")
     if any(name in theirs and theirs[name].shape != value.shape for name, value in ours.items()):
         sizes = start.card.model
         raise KgdistError(
@@ -83,5 +85,7 @@ def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: b
         )
     if leader:
         start.note_other_data(dataset)
-    fresh = sorted({name.partition(".")[0] for name in model.load_state_dict(theirs, strict=False).missing_keys})
+    model.load_weights({name: value for name, value in theirs.items() if name in ours})
+    kept = {name.partition(".")[0] for name in ours if name in theirs}
+    fresh = sorted({name.partition(".")[0] for name in ours} - kept)
     return start.fingerprint, f"warm start from {start.path}" + (f"; new: {', '.join(fresh)}" if fresh else "")

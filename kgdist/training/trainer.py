@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from torch import Tensor
 
 from kgdist import files
 from kgdist.cluster import stop
@@ -26,7 +27,7 @@ from kgdist.progress import notice
 from kgdist.settings import as_tree, differences, updated
 from kgdist.training.checkpoints import Checkpoints, Progress
 from kgdist.training.deepspeed_config import read_deepspeed_file
-from kgdist.training.engine import Engine, Outcome, PendingOutcome
+from kgdist.training.engine import Outcome, PendingOutcome, ReplicatedEngine
 from kgdist.training.loader import read_ahead
 from kgdist.training.monitor import Monitor
 from kgdist.training.run_folder import clear_run, fixed_settings, has_results, open_run, warm_started
@@ -35,6 +36,7 @@ from kgdist.training.shares import Step
 from kgdist.training.staging import staged_dataset
 from kgdist.training.start import model_card, new_dealer, warm_start
 from kgdist.training.validation import Validator
+from kgdist.training.zero import ZeroEngine
 
 
 class Trained(msgspec.Struct):
@@ -85,8 +87,10 @@ class Trainer:
         users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
         self.dealer = new_dealer(config, self.dataset, self.variant, group.me)
         self.card = model_card(config, self.dataset, name, self.variant, self.dealer.streams)
-        self._export = functools.partial(save_export, self.folder / "model", self.card, self.dataset.tokenizer)
-        self.engine = Engine(self.dealer, group, users)
+        self._export = functools.partial(
+            save_export, self.folder / "model", self.card, self.dataset.tokenizer, self.dealer.model
+        )
+        self.engine = (ZeroEngine if users.zero_stage else ReplicatedEngine)(self.dealer, group, users)
         data, scheduler = self.dataset.manifest.fingerprint, users.passed_on.get("scheduler")
         settings = fixed_settings(config, name, self.variant, data=data, init_from="", scheduler=scheduler)
         # A run that continues needs nothing of its parent, which may have moved or trained on.
@@ -101,7 +105,7 @@ class Trainer:
         self.schedule = Schedule.of(train, planned, progress.step, progress.decay_end, progress.extension)
         progress.decay_end, progress.extension = self.schedule.decay_end, self.schedule.extension
         self.monitor = (
-            stack.enter_context(contextlib.closing(Monitor(self.folder, config, self.progress)))
+            stack.enter_context(contextlib.closing(Monitor(self.folder, config, self.progress, self.engine.optimizer)))
             if group.leader
             else None
         )
@@ -212,7 +216,8 @@ class Trainer:
         last = bool(signal) or self._finished()
         # While steps are being skipped, the last checkpoint is the last state known to be good.
         if improved or last or (self._checkpoint_due(progress.step) and not progress.skipped_in_a_row):
-            self.group.on_leader(lambda: self._save(last))
+            optimizer = self.engine.optimizer.tensors()
+            self.group.on_leader(lambda: self._save(optimizer, last))
             self._saved_at = progress.seconds
         if signal and not self._finished():
             raise Stopped(signal, f"step {progress.step} is saved")
@@ -239,27 +244,27 @@ class Trainer:
         progress, losses = self.progress, self.validator.losses(self.engine.model)
         if not all(math.isfinite(result.loss) for result in losses.values()):
             raise self._diverged("the dev loss is not finite")
+        figures = self.validator.figures(self.engine.model, self.card)
         if self.monitor:
-            self.monitor.validation(progress, losses, self.validator.samples(self.engine.model))
-        watched = losses.get(self.variant.stop_on)
-        if watched and not progress.improves(watched.loss):
+            self.monitor.validation(
+                progress, losses, {self.variant.stop_on: figures}, self.validator.samples(self.engine.model)
+            )
+        watched, figure = losses.get(self.variant.stop_on), figures.get(self.config.train.best_by)
+        if watched and not progress.improves(watched.loss, figure):
             progress.stale_validations += scheduled
             if 0 < self.config.train.patience <= progress.stale_validations:
                 self._say(f"stopping early: {self.variant.stop_on} has not improved since step {progress.best_step}")
             return False
-        progress.best_step, progress.best_loss, progress.stale_validations = (
-            progress.step,
-            watched.loss if watched else None,
-            0,
-        )
+        progress.best_step, progress.stale_validations = progress.step, 0
+        progress.best_loss, progress.best_figure = watched.loss if watched else None, figure
         return True
 
-    def _save(self, last: bool) -> None:
+    def _save(self, optimizer: dict[str, Tensor], last: bool) -> None:
         assert self.monitor
         progress = self.progress
         progress.log_sizes = self.monitor.sizes()
         self.checkpoints.save(
-            self.engine, progress, self._export if progress.best_step == progress.step else None, last
+            self.engine, optimizer, progress, self._export if progress.best_step == progress.step else None, last
         )
 
 

@@ -1,4 +1,4 @@
-"""Dev loss of each task of a run, shared out over the ranks."""
+"""Dev loss of each task of a run, and figures of its replies, shared out over the ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,15 +9,21 @@ from msgspec.structs import replace
 from torch import nn
 
 from kgdist.cluster.group import Group
-from kgdist.config import Config, DecodeConfig, Variant
+from kgdist.config import Config, DecodeConfig, EvaluateConfig, Variant
 from kgdist.data.dataset import Dataset
 from kgdist.data.examples import Examples, encode_rows
 from kgdist.decoding.search import Searcher
+from kgdist.errors import KgdistError
+from kgdist.evaluation.metrics import measure
+from kgdist.models.card import ModelCard
 from kgdist.models.protocol import Model
 from kgdist.models.scoring import score_examples
-from kgdist.records import Conversation
+from kgdist.records import Conversation, Reply
 
 _SAMPLES = 4
+_USUAL_DECODE_ROWS = 200
+_LOGGED = ("bleu", "knowledge_f1", "faithfulness", "number_recall", "number_precision", "declined", "length")
+_GREEDY = DecodeConfig(method="greedy", precision="fp32")
 
 
 @dataclass(frozen=True)
@@ -42,11 +48,33 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         model.train()
 
 
+def _spread(rows: list[Conversation], count: int) -> list[Conversation]:
+    return rows[:: max(1, len(rows) // max(count, 1))][:count]
+
+
+def _reply(row: Conversation, text: str, declined: bool = False) -> Reply:
+    facts, references = row.facts or [], row.all_references
+    return Reply(id="", context=row.context, reply=text, facts=facts, declined=declined, references=references)
+
+
+def _figures(replies: list[Reply]) -> dict[str, float]:
+    values = measure(replies, EvaluateConfig(resamples=0)).values if replies else {}
+    return {name: values[name] for name in _LOGGED if name in values}
+
+
+def _require_figure(name: str, rows: list[Conversation]) -> None:
+    """If even the dev responses cannot be scored by it, no step could be told from another."""
+    if name != "perplexity" and name not in _figures([_reply(row, row.response or "") for row in rows]):
+        raise KgdistError(f"train.best_by is {name}, but the dev rows lack the responses, facts or numbers for it")
+
+
 class Validator:
     def __init__(self, dataset: Dataset, variant: Variant, config: Config, group: Group) -> None:
         self._group, self._tokenizer = group, dataset.tokenizer
         self._shares: dict[str, Examples] = {}
         self._shown: list[Conversation] = []
+        self._decoded: list[Conversation] = []
+        decode_rows = config.train.decode_rows or _USUAL_DECODE_ROWS * (config.train.best_by != "perplexity")
         for mix in variant.mix:
             rows = (
                 [row for row in dataset.rows(mix.corpus, "dev") if row.response]
@@ -59,9 +87,10 @@ class Validator:
                 mine = chosen[group.me.rank :: group.me.size]
                 self._shares[mix.stream] = examples.for_task(mix.task, mine, config.model.reverse_target)
             if mix.stream == variant.stop_on:
-                shown = rows[:: max(1, len(rows) // _SAMPLES)][:_SAMPLES]
-                swapped = [Conversation([row.response or ""], " ".join(row.context[-1:])) for row in shown]
-                self._shown = swapped if mix.task == "reverse" else shown
+                if mix.task == "reverse":
+                    rows = [Conversation([row.response or ""], " ".join(row.context[-1:])) for row in rows]
+                self._shown, self._decoded = _spread(rows, _SAMPLES), _spread(rows, decode_rows)
+        _require_figure(config.train.best_by, self._decoded)
 
     def losses(self, model: Model) -> dict[str, DevLoss]:
         """By stream; those without dev rows are absent. All ranks call this together."""
@@ -74,13 +103,22 @@ class Validator:
                 results[stream] = DevLoss(total / tokens, round(tokens))
         return results
 
+    def figures(self, model: Model, card: ModelCard) -> dict[str, float]:
+        """Of greedy replies to some dev rows, if that is asked for. All ranks call this together."""
+        if not self._decoded:
+            return {}
+        mine, config = self._decoded[self._group.me.rank :: self._group.me.size], card.decoding(_GREEDY)
+        with _evaluating(model):
+            found = [best for best, *_ in Searcher(model, self._tokenizer, config).search(mine)]
+        declines = [best.declining > config.decline_above for best in found]
+        own = [_reply(row, config.fallback if no else best.text, no) for row, best, no in zip(mine, found, declines)]
+        return _figures([reply for replies in self._group.gather(own) for reply in replies])
+
     def samples(self, model: Model) -> list[Sample]:
         if not self._shown:
             return []
         with _evaluating(model):
-            found = list(
-                Searcher(model, self._tokenizer, DecodeConfig(method="greedy", precision="fp32")).search(self._shown)
-            )
+            found = list(Searcher(model, self._tokenizer, _GREEDY).search(self._shown))
             answered = [replace(row, response=best[0].text) for row, best in zip(self._shown, found)]
             weights = model.fact_weights(encode_rows(answered, self._tokenizer))
         return [Sample(row, best[0].text, own) for row, best, own in zip(self._shown, found, weights)]

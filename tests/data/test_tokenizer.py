@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from kgdist.config import TokenizerConfig
 from kgdist.data.examples import encode_rows
-from kgdist.data.tokenizer import SEP, SPECIALS, UNK, train_tokenizer
+from kgdist.data.tokenizer import SEP, SPECIALS, UNK
+from kgdist.data.trained_tokenizer import train_tokenizer
 from kgdist.records import Conversation
 from tests.helpers import numbered, prepared
 

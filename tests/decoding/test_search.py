@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.textbook import Textbook, beam_search
 from kgdist.config import DecodeConfig, TokenizerConfig
 from kgdist.data.examples import Examples, Ragged, encode_rows
-from kgdist.data.tokenizer import EOS, SPECIALS, train_tokenizer
+from kgdist.data.tokenizer import EOS, SPECIALS
+from kgdist.data.trained_tokenizer import train_tokenizer
 from kgdist.decoding import search as searching
 from kgdist.decoding.hypotheses import Hypotheses
 from kgdist.decoding.search import Searcher

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from kgdist.api import Fact, Responder
-from kgdist.config import TokenizerConfig
+from kgdist.config import KnowledgeConfig, TokenizerConfig
 from kgdist.data.examples import encode_rows
 from kgdist.data.hashing import scramble
-from kgdist.data.tokenizer import DECLINE, train_tokenizer
+from kgdist.data.tokenizer import DECLINE
+from kgdist.data.trained_tokenizer import train_tokenizer
 from kgdist.records import Conversation
 from kgdist.training.augmentation import Augmenter
 from tests.helpers import kgdist, prepared, read_rows, trained
@@ -30,7 +31,7 @@ TOKENIZER = train_tokenizer(WORDS, TokenizerConfig("bpe", 420))
 
 def changed(row, vary, decline, count=200):
     examples = encode_rows([row] * count, TOKENIZER)
-    examples = Augmenter(TOKENIZER, "english", vary, decline)(examples, scramble(np.arange(count)))
+    examples = Augmenter(TOKENIZER, KnowledgeConfig(), vary, decline)(examples, scramble(np.arange(count)))
     for number in range(count):
         target, facts = examples.target[number].tolist(), examples.fact_numbers[number]
         texts = [TOKENIZER.decode(examples.facts[fact].tolist()) for fact in facts]
@@ -68,7 +69,7 @@ def test_a_row_declines_only_when_facts_that_it_rests_on_are_gone():
 
 def test_a_rows_changes_do_not_depend_on_its_neighbours():
     examples, lots = encode_rows(ROWS * 10, TOKENIZER), scramble(np.arange(40))
-    augment, some = Augmenter(TOKENIZER, "english", 0.7, 0.5), np.arange(1, 40, 3)
+    augment, some = Augmenter(TOKENIZER, KnowledgeConfig(), 0.7, 0.5), np.arange(1, 40, 3)
     np.testing.assert_equal(
         augment(examples, lots).take(some).arrays(), augment(examples.take(some), lots[some]).arrays()
     )

@@ -13,7 +13,7 @@ from tests.helpers import gradients_of, random_examples, random_model
 
 
 def optimizer_of(model, device="cpu", fp16=False, **settings):
-    return RowOptimizer(model, TrainConfig(**settings), LossScale(fp16, torch.device(device)))
+    return RowOptimizer(dict(model.named_parameters()), TrainConfig(**settings), LossScale(fp16, torch.device(device)))
 
 
 def step(optimizer, gradients, in_one_piece=True):

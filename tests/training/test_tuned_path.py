@@ -148,7 +148,7 @@ def test_a_step_makes_only_calls_that_a_graph_can_hold_and_the_same_ones_for_any
         monkeypatch.setattr(module, name, MagicMock())
     monkeypatch.setattr(Dropout, "forward", lambda self, inputs: torch.native_dropout(inputs, self.p, True)[0])
     dealer, fp16 = dealer_of(wide, settings, {"model.dropout": 0.1}), "train.precision" in settings
-    optimizer = RowOptimizer(dealer.model, dealer.config, LossScale(fp16, torch.device("cpu")))
+    optimizer = RowOptimizer(dealer.model.trained_parameters(), dealer.config, LossScale(fp16, torch.device("cpu")))
     path = TunedPath(dealer.model, optimizer, torch.float16 if fp16 else torch.bfloat16, Capacities(dealer))
     by_shape = {}
     for step in itertools.islice(dealer.steps(0, True), 8):

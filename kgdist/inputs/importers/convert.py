@@ -11,7 +11,7 @@ from kgdist import files
 from kgdist.config import Config
 from kgdist.errors import KgdistError
 from kgdist.inputs import sources
-from kgdist.inputs.importers import dialogues, dstc
+from kgdist.inputs.importers import dialogues, dstc, knowledge_track
 from kgdist.outputs import Output, require_apart
 from kgdist.records import Conversation, Fact
 from kgdist.text import sentences
@@ -20,9 +20,9 @@ from kgdist.text import sentences
 Reader = Callable[[Sequence[Path], str], Iterator[Conversation | Fact | str]]
 READERS: dict[str, Reader] = {
     "dstc7": dstc.read_dstc7,
-    "dstc9": dstc.read_knowledge_track,
-    "dstc10": dstc.read_knowledge_track,
-    "dstc11": dstc.read_knowledge_track,
+    "dstc9": knowledge_track.read_knowledge_track,
+    "dstc10": knowledge_track.read_knowledge_track,
+    "dstc11": knowledge_track.read_knowledge_track,
     "parlai": dialogues.read_parlai,
     "fbdialog": dialogues.read_parlai,
     "messages": dialogues.read_messages,

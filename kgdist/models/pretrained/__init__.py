@@ -1,0 +1,1 @@
+"""Any encoder-decoder or causal model of transformers, fine-tuned. It needs the extra `pretrained`."""

@@ -1,0 +1,63 @@
+"""Sequences in a few rectangles of like lengths, so that little work is spent on padding."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgdist.data.examples import Ragged, spans
+from kgdist.models.batch import indices
+
+# What one more pass through a network costs, in tokens. A GPU needs many to be busy at all.
+PASS_COST = {"cpu": 100, "cuda": 4_000}
+_MOST_CUTS = 64  # the places between sequences that are considered
+
+
+@dataclass(frozen=True)
+class Rectangle:
+    numbers: Tensor  # [rows]: which sequences these are
+    tokens: Tensor  # [rows, longest], padded on the right
+    mask: Tensor  # [rows, longest]: true for real tokens
+
+
+@dataclass(frozen=True)
+class PretrainedBatch:
+    prompts: list[Rectangle]  # what an encoder reads; none for a causal model
+    prompt_places: Tensor  # [examples, longest prompt]: where each token lies among those rectangles' cells
+    prompt_mask: Tensor  # [examples, longest prompt]
+    inputs: list[Rectangle]  # what the decoder reads
+    places: Tensor  # [target tokens]: the cells of `inputs` that predict them
+    labels: Tensor  # [target tokens], in the backbone's ids
+    targets: Tensor  # the same in kgdist's
+
+
+def padded(sequences: Ragged) -> tuple[Tensor, Tensor]:
+    """[sequences, longest], and the mask of the real tokens."""
+    mask = np.arange(sequences.lengths.max(initial=0)) < sequences.lengths[:, None]
+    tokens = np.zeros(mask.shape, np.int64)
+    tokens[mask] = sequences.values
+    return indices(tokens), torch.from_numpy(mask)
+
+
+def _cheapest_cuts(lengths: list[int], pass_cost: int) -> list[int]:
+    """Where to cut sorted lengths into groups, for the fewest cells and passes."""
+    best: dict[int, tuple[int, list[int]]] = {0: (0, [])}  # for the first so many: their cost, and their groups' starts
+    for end in [*range(0, len(lengths), 1 + len(lengths) // _MOST_CUTS), len(lengths)][1:]:
+        best[end] = min(
+            (cost + pass_cost + (end - start) * lengths[end - 1], [*starts, start])
+            for start, (cost, starts) in best.items()
+        )
+    return best[len(lengths)][1][1:]
+
+
+def in_rectangles(sequences: Ragged, pass_cost: int) -> tuple[list[Rectangle], Ragged]:
+    """Also, for each token, its place among all the rectangles' cells."""
+    order = np.argsort(sequences.lengths, kind="stable")
+    rectangles, starts, cells = [], np.empty(len(sequences), np.int64), 0
+    for numbers in np.split(order, _cheapest_cuts(sequences.lengths[order].tolist(), pass_cost)):
+        tokens, mask = padded(sequences.take(numbers))
+        rectangles.append(Rectangle(indices(numbers), tokens, mask))
+        starts[numbers] = cells + np.arange(len(numbers)) * tokens.shape[1]
+        cells += tokens.numel()
+    return rectangles, Ragged(spans(starts, sequences.lengths), sequences.lengths)
