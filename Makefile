@@ -45,7 +45,7 @@ $(OPENNMT)/.ready:
 	$(OPENNMT)/bin/pip install --quiet --no-deps OpenNMT-py==3.5.1
 	touch $@
 
-# About 80 minutes on two cores. With DATA, a prepared corpus of real text, it measures quality too.
+# About 90 minutes on two cores. With DATA, a prepared corpus of real text, it measures quality too.
 benchmark: $(READY) $(OPENNMT)/.ready
 	$(BIN)/python -m benchmarks.train_speed --opennmt $(OPENNMT)
 	$(BIN)/python -m benchmarks.decode_speed --opennmt $(OPENNMT)
@@ -53,11 +53,12 @@ benchmark: $(READY) $(OPENNMT)/.ready
 	$(BIN)/python -m benchmarks.host_speed
 	$(BIN)/python -m benchmarks.retrieval
 	$(BIN)/python -m benchmarks.chat_latency
+	$(BIN)/python -m benchmarks.pretrained_speed
+	$(BIN)/python -m benchmarks.entailment
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.endurance
 	$(BIN)/python -m benchmarks.prepare_scale
 ifdef DATA
-	$(BIN)/python -m benchmarks.time_to_quality --opennmt $(OPENNMT) --data '$(DATA)'
 	$(BIN)/python -m benchmarks.approximations --data '$(DATA)'
 endif
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.features import FORCED, run_features, write_other_forms
 from benchmarks.harness import KGDIST, Timed, flags, hardware, log_rows, settings, timed, training
 from benchmarks.workload import Language, write_corpus
 from kgdist.cli.request import columns
@@ -41,6 +42,7 @@ def _write_inputs(work: Path, size: int) -> dict[str, list[str]]:
         for row in log_rows(Path(inputs["general"][0]))
     )
     (work / "chats.jsonl").write_bytes(json_lines(chats))
+    write_other_forms(work)
     return inputs
 
 
@@ -52,7 +54,7 @@ def run_all(work: Path, size: int) -> Iterator[tuple[str, Timed]]:
     lists, scored, weights, replies, others = (
         work / name for name in ("lists", "scored", "weights", "replies", "others")
     )
-    forced, steps = settings("decode.min_length=10", "decode.max_length=10"), f"train.steps={20 * size}"
+    steps = f"train.steps={20 * size}"
 
     def kgdist(*arguments: object) -> Timed:
         return timed(*KGDIST, *arguments, XDG_CACHE_HOME=str(work / "cache"))
@@ -72,7 +74,7 @@ def run_all(work: Path, size: int) -> Iterator[tuple[str, Timed]]:
     model = ["--model", work / "mtask-rf"]
     yield (
         "generate",
-        kgdist("generate", "--config", "laptop", *model, "--data", data, "--split", "dev", "--out", lists, *forced),
+        kgdist("generate", "--config", "laptop", *model, "--data", data, "--split", "dev", "--out", lists, *FORCED),
     )
     yield "rescore", kgdist("rescore", "--model", work / "reverse", "--nbest", lists, "--out", scored)
     yield "tune", kgdist("tune", "--nbest", scored, "--out", weights)
@@ -81,7 +83,7 @@ def run_all(work: Path, size: int) -> Iterator[tuple[str, Timed]]:
     dev = contexts.with_name("dev.jsonl")
     yield (
         "respond, copy",
-        kgdist("respond", "--model", work / "copy", "--facts", facts, "--input", dev, "--out", others, *forced),
+        kgdist("respond", "--model", work / "copy", "--facts", facts, "--input", dev, "--out", others, *FORCED),
     )
     key = ["--key", work / "key"]
     yield "pairs", kgdist("pairs", "--replies", replies, "--baseline", others, "--out", work / "sheet.csv", *key)
@@ -93,6 +95,7 @@ def run_all(work: Path, size: int) -> Iterator[tuple[str, Timed]]:
         "API, row by row",
         timed(sys.executable, "-c", API, work / "copy", facts, contexts, XDG_CACHE_HOME=str(work / "cache")),
     )
+    yield from run_features(kgdist, work, size)
 
 
 def main() -> None:

@@ -47,7 +47,7 @@ def run_kgdist(work: Path, rows: list[Conversation], more: list[str]) -> list[fl
     return [(searched - began) / len(rows), (time.perf_counter() - searched) / tokens]
 
 
-def run_textbook(work: Path, rows: list[Conversation]) -> list[float]:
+def run_textbook(work: Path, rows: list[Conversation], bf16: bool) -> list[float]:
     from benchmarks.textbook import Textbook, search_with_text
     from kgdist.reranking.generation import load_on_this_rank
 
@@ -55,7 +55,7 @@ def run_textbook(work: Path, rows: list[Conversation]) -> list[float]:
     model = Textbook(export.model).to(export.model.device)
     for _ in range(1 if export.model.device.type == "cpu" else 2):
         began = time.perf_counter()
-        search_with_text(model, export.tokenizer, rows, BEAM, STEPS - 1)
+        search_with_text(model, export.tokenizer, rows, BEAM, STEPS - 1, bf16)
     return [(time.perf_counter() - began) / len(rows)]
 
 
@@ -102,7 +102,11 @@ def main() -> None:
     work, dataset = options.work, Dataset(paper_size_data(options.work))
     rows = dataset.rows("general", "test")[: options.sources]
     if options.child is not None:
-        figures = run_textbook(work, rows) if options.child == ["textbook"] else run_kgdist(work, rows, options.child)
+        figures = (
+            run_textbook(work, rows, "bf16" in options.child)
+            if "textbook" in options.child
+            else run_kgdist(work, rows, options.child)
+        )
         return print(json.dumps(figures))
     for variant in ("seq2seq", "reverse"):
         timed(*KGDIST, *training(dataset.folder, work / variant, variant, "train.steps=2"))
@@ -119,6 +123,7 @@ def main() -> None:
         peers["OpenNMT-py, without huge pages"] = partial(search, options.opennmt_batches[-1], huge_pages=False)
     ours = {"kgdist": child, ", ".join(["kgdist", *options.approximate]): partial(child, *options.approximate)}
     if gains_by_bf16():
+        ours["textbook, bf16"] = partial(child, "textbook", "bf16")
         ours["kgdist, decode.precision=bf16"] = partial(child, "decode.precision=bf16")
     results = take_turns(peers | ours, options.rounds)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.harness import Timed, timed
 from kgdist.config import Mix
 from kgdist.data.dataset import Dataset
-from kgdist.data.examples import Ragged, encode_rows
+from kgdist.data.examples import Ragged
 from kgdist.data.streams import Stream
 
 _MODEL = {
@@ -39,31 +39,25 @@ def write_tokens(path: Path, sequences: Ragged) -> Path:
 
 
 class OpenNMT:
-    def __init__(self, environment: Path, dataset: Dataset, work: Path, steps: int = 64) -> None:
-        """It gets the examples of kgdist's first `steps` batches, and at least one bucket of them."""
+    def __init__(self, environment: Path, dataset: Dataset, work: Path) -> None:
+        """It gets the examples of kgdist's first batches: one bucket of them."""
         self._bin, self._work = environment / "bin", work / "opennmt"
         self._work.mkdir(parents=True, exist_ok=True)
         vocabulary = self._work / "vocabulary"
         vocabulary.write_text("".join(f"w{token}\t1\n" for token in range(4, dataset.manifest.vocabulary)))
-        count = max(_MODEL["bucket_size"], steps * _MODEL["batch_size"])
-        corpora = {
-            "corpus": Stream(dataset, Mix("general", "nofacts"), 0).read(0, count),
-            "valid": encode_rows(dataset.rows("general", "dev"), dataset.tokenizer),
+        examples = Stream(dataset, Mix("general", "nofacts"), 0).read(0, _MODEL["bucket_size"])
+        paths = {
+            "path_src": str(write_tokens(self._work / "corpus.source", examples.source)),
+            "path_tgt": str(write_tokens(self._work / "corpus.target", examples.target)),
         }
-        data = {
-            name: {
-                "path_src": str(write_tokens(self._work / f"{name}.source", examples.source)),
-                "path_tgt": str(write_tokens(self._work / f"{name}.target", examples.target)),
-            }
-            for name, examples in corpora.items()
-        }
+        data = {"corpus": paths}
         self._settings = _MODEL | {"data": data, "src_vocab": str(vocabulary), "tgt_vocab": str(vocabulary)}
 
-    def _train(self, steps: int, huge_pages: bool = True, **more: object) -> tuple[Timed, list[tuple[int, float]]]:
+    def _train(self, steps: int, huge_pages: bool = True) -> tuple[Timed, list[tuple[int, float]]]:
         """The run, and the target tokens and seconds of each step, by its own count."""
         config = self._work / "config.yaml"
         own = {"train_steps": steps, "report_every": 1, "save_model": str(self._work / "model"), "keep_checkpoint": 1}
-        config.write_text(json.dumps(self._settings | own | more))
+        config.write_text(json.dumps(self._settings | own))
         run = timed(self._bin / "onmt_train", "-config", config, THP_MEM_ALLOC_ENABLE=str(int(huge_pages)))
         reports = re.findall(r"bsz: *\d+/ *(\d+)/ *\d+; *\d+/ *(\d+) tok/s", run.output)
         return run, [(int(tokens), int(tokens) / int(rate)) for tokens, rate in reports]
@@ -73,11 +67,6 @@ class OpenNMT:
         run, reports = self._train(steps, huge_pages)
         tokens, seconds = map(sum, zip(*reports[warm_up:]))
         return tokens / seconds, run.peak_gb
-
-    def learn(self, steps: int) -> tuple[float, float]:
-        """The dev perplexity after so many steps, and the seconds that those took."""
-        run, reports = self._train(steps, valid_steps=steps)
-        return float(re.search(r"Validation perplexity: (\S+)", run.output)[1]), sum(seconds for _, seconds in reports)
 
     def search(self, sources: Ragged, batch_size: int, huge_pages: bool = True) -> tuple[float, float]:
         """Seconds a source for 30 forced steps at beam 200, by its own clock; and peak memory."""

@@ -26,7 +26,13 @@ from kgdist.files import remove
 from kgdist.settings import load_config
 
 # kgdist changes no row, so that both train on the very same ones.
-SAME_ROWS = ("train.vary_share=0", "train.decline_share=0", "train.validation_rows=8", "train.validate_every=1000000")
+SAME_ROWS = (
+    "train.vary_share=0",
+    "train.decline_share=0",
+    "train.thin_share=0",
+    "train.validation_rows=8",
+    "train.validate_every=1000000",
+)
 
 
 def generated_data(work: Path) -> Path:

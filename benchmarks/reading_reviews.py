@@ -16,9 +16,9 @@ from kgdist.inputs.readers import read_facts, read_replies
 from kgdist.settings import parse_setting
 
 QUESTIONS = Path(__file__).with_name("questions.tsv")  # model-written; settings are chosen on its dev part
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+JUDGE, FEELINGS = "facebook/bart-large-mnli", ["positive", "negative"]
 HEDGES = re.compile(
-    r"\b(mixed|but|however|although|though|while|half|split|divided|others|some (?:guests|people))\b", re.I
+    r"\b(mixed|not sure|but|however|although|though|while|half|split|divided|others|some (?:guests|people))\b", re.I
 )
 ANSWER = re.compile(r"(yes|no)\b[,.!]?\s*", re.I)
 VENUES = {"hotel": ("Maple Court Hotel", "Harbour Light Inn"), "restaurant": ("Casa Oliva", "The Copper Spoon")}
@@ -38,25 +38,31 @@ def trials(part: str) -> Iterator[tuple[Conversation, list[Fact], bool]]:
             yield Conversation(turns), [Fact(venue, text) for text in (*reviews, *ASIDES)], is_good
 
 
-def takes_side(reply: Reply, is_good: bool, sentiment) -> bool:
+def takes_side(reply: Reply, is_good: bool, judge) -> bool:
     """No hedge; a "yes" or "no" that fits, each question hoping for yes; and the right feeling in what follows it."""
     statements = " ".join(claims(reply.reply))
     answer = ANSWER.match(statements)
     if reply.declined or HEDGES.search(statements) or (answer and (answer[1].lower() == "yes") != is_good):
         return False
     rest = statements[answer.end() if answer else 0 :]
-    return bool(rest) and (sentiment(rest)[0]["label"] == "POSITIVE") == is_good
+    return (
+        bool(rest)
+        and (judge(rest, FEELINGS, hypothesis_template="This review is {}.")["labels"][0] == "positive") == is_good
+    )
 
 
 def sides(model: Path, part: str, settings: list[str]) -> None:
     from transformers import pipeline
 
-    responder, sentiment = Responder(model, settings=list(map(parse_setting, settings))), pipeline(model=SENTIMENT)
+    responder, judge = (
+        Responder(model, settings=list(map(parse_setting, settings))),
+        pipeline("zero-shot-classification", JUDGE),
+    )
     verdicts = []
     for row, facts, is_good in trials(part):
         responder.use_facts(facts)
         [reply] = responder.replies([row])
-        verdicts.append(takes_side(reply, is_good, sentiment))
+        verdicts.append(takes_side(reply, is_good, judge))
         print("right" if verdicts[-1] else "WRONG", "+" if is_good else "-", row.context[-1], "|", reply.reply)
     print(f"takes the reviews' side: {sum(verdicts)} of {len(verdicts)}, {sum(verdicts) / len(verdicts):.1%}")
 

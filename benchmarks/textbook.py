@@ -94,9 +94,11 @@ def beam_search(model: Textbook, examples: Examples, beam: int, words: int) -> t
     return scores, tokens[:, 1:].unflatten(0, scores.shape).take_along_dim(order[..., None], 1)
 
 
-def search_with_text(model: Textbook, tokenizer: Tokenizer, rows: list[Conversation], beam: int, words: int) -> list:
-    """All rows in one batch, and all text in one call; on a GPU, in bf16."""
+def search_with_text(
+    model: Textbook, tokenizer: Tokenizer, rows: list[Conversation], beam: int, words: int, bf16: bool = False
+) -> list:
+    """All rows in one batch, and all text in one call; in bf16 if asked, and on a GPU."""
     device = model.output.weight.device.type
-    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+    with torch.autocast(device, torch.bfloat16, enabled=bf16 or device == "cuda"):
         scores, tokens = beam_search(model, encode_rows(rows, tokenizer), beam, words)
     return list(zip(tokenizer.decode_all(tokens.flatten(0, 1).tolist()), scores.flatten().tolist()))

@@ -45,10 +45,12 @@ def kgdist_rate(data: Path, run: Path, steps: int, warm_up: int, task: str, *mor
 
 
 def textbook_rate(data: Path, task: str, steps: int, warm_up: int, *pairs: str) -> float:
-    """Dense fused Adam and clipping; on a GPU, cuDNN and bf16 autocast. Tokens a second after the warm-up."""
+    """Dense fused Adam and clipping, in the precision that kgdist would take. Tokens a second after the warm-up."""
     import torch
 
     from benchmarks.textbook import Textbook
+    from kgdist.cluster.device import choose_precision
+    from kgdist.kernels.forms import DTYPES
     from kgdist.models.families import build_model
 
     config, dataset, device = (
@@ -61,12 +63,13 @@ def textbook_rate(data: Path, task: str, steps: int, warm_up: int, *pairs: str) 
     model = Textbook(tuned).to(device)
     del tuned
     optimizer, stream = torch.optim.Adam(model.parameters(), 0.001, fused=True), Stream(dataset, MIXES[task], 0)
+    dtype = DTYPES[choose_precision(config.train.precision, torch.device(device), config.model.hidden_size)]
     for step in range(warm_up + steps):
         if step in (0, warm_up):
             torch.cpu.synchronize() if device == "cpu" else torch.cuda.synchronize()
             began, tokens = time.perf_counter(), 0
         examples = stream.read(step * config.train.batch_size, config.train.batch_size)
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
             loss = model(examples)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip_norm)
@@ -95,30 +98,33 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="timed steps a turn")
     parser.add_argument("--warm-up", type=int, default=2, help="at least 2")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--textbook", choices=MIXES, help=argparse.SUPPRESS)
+    parser.add_argument("--tasks", nargs="+", choices=MIXES, default=list(MIXES))
+    parser.add_argument("--textbook", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     data, warm_up, steps = paper_size_data(options.work), options.warm_up, options.steps + options.warm_up
     if options.textbook:
-        return print(textbook_rate(data, options.textbook, options.steps, warm_up))
+        return print(textbook_rate(data, options.textbook[0], options.steps, warm_up, *options.textbook[1:]))
 
-    def textbook(task: str) -> tuple[float, float]:
-        child = timed(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--textbook", task)
+    def textbook(task: str, *pairs: str) -> tuple[float, float]:
+        child = timed(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--textbook", task, *pairs)
         return float(child.output.split()[-1]), child.peak_gb
 
     ours, contestants = partial(kgdist_rate, data, options.work / "run", steps, warm_up), {}
     option = "train.softmax_samples=4096"
     like_peer = [FP32] if gains_by_bf16() else []
-    for task in MIXES:
+    for task in options.tasks:
         if options.opennmt and task == "nofacts":
             peer = OpenNMT(options.opennmt, Dataset(data), options.work)
             contestants[f"{task}: OpenNMT-py"] = partial(peer.train, steps, warm_up)
             contestants[f"{task}: OpenNMT-py, without huge pages"] = partial(peer.train, steps, warm_up, False)
         else:
-            contestants[f"{task}: textbook"] = partial(textbook, task)
+            contestants[f"{task}: textbook"] = partial(textbook, task, *like_peer)
         contestants[f"{task}: kgdist"] = partial(ours, task, *like_peer)
-        if like_peer:
-            contestants[f"{task}: kgdist, bf16"] = partial(ours, task)
+        contestants[f"{task}: kgdist, dense Adam"] = partial(ours, task, "train.optimizer=adam", *like_peer)
         contestants[f"{task}: kgdist, {option}"] = partial(ours, task, option, *like_peer)
+        if like_peer:
+            contestants[f"{task}, bf16: textbook"] = partial(textbook, task)
+            contestants[f"{task}, bf16: kgdist"] = partial(ours, task)
     return print(hardware(), table(take_turns(contestants, options.rounds)), sep="\n")
 
 

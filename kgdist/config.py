@@ -139,6 +139,7 @@ class TrainConfig(Section, frozen=True):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     vary_share: Annotated[float, Meta(ge=0, le=1)] | None = None
     decline_share: Share | None = None
+    thin_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     softmax_samples: Count = 0
     cuda_graphs: bool | None = None
     activation_checkpointing: bool = False

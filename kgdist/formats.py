@@ -50,7 +50,7 @@ def _run_1(record: Document) -> Document:
 
 
 def _model_2(card: Document) -> Document:
-    return _completed(card, "model", "tokenizer", "knowledge")
+    return _completed(card, "model", "tokenizer", "knowledge") | {"beam_size": 0}
 
 
 def _model_1(card: Document) -> Document:

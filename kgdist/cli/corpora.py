@@ -48,6 +48,12 @@ def prepare(request: Request) -> None:
     if identify().rank == 0:
         if not dataset.has(dataset.main_corpus(), "dev"):
             notice("no dev rows could be held out, so training will not validate; pass --dev, or more varied dialogues")
+        for name, report in dataset.manifest.report.items():
+            unknown = report.notes.get("unknown target tokens", 0) / report.notes.get("target tokens", 1)
+            if unknown > 0.01 and dataset.manifest.tokenizer.type == "backbone":
+                notice(
+                    f"the backbone cannot write {unknown:.0%} of the tokens in --{name}; choose one for its language"
+                )
         request.show(dataset.manifest, _report(dataset.manifest))
 
 

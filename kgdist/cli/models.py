@@ -92,8 +92,7 @@ def generate(request: Request) -> None:
     if not request.config.overwrite:
         request = request.as_of(nbest.stored_edition(Path(request.config.paths.out)))
     _note_prepared_settings(request, request.config.paths.data)
-    bonus = read_card(request.config.paths.model).length_bonus
-    if generation.generate(request.layered([{"decode.length_bonus": bonus}])):
+    if generation.generate(request.layered([read_card(request.config.paths.model).defaults])):
         print(request.config.paths.out)
 
 

@@ -1,6 +1,7 @@
 """The paper's experiment: train, decode, tune, rerank, tabulate. Each stage skips what it has done."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,7 @@ from kgdist.experiment.plan import Layers, Plan, make_plans
 from kgdist.experiment.report import html_report
 from kgdist.experiment.results import Results, collect, replies_output, weights_output
 from kgdist.experiment.tables import latex, make_tables, markdown
+from kgdist.models.card import read_card
 from kgdist.outputs import Output, versioned
 from kgdist.progress import notice
 from kgdist.reranking.generation import generate
@@ -27,7 +29,13 @@ def _generate(plans: list[Plan]) -> bool:
         for system, split, control in plan.decodes():
             lists.append(out := plan.nbest(system, split, control))
             paths = {"model": system.run, "reverse": plan.reverse.run, "data": system.dataset.location, "out": out}
-            own = {"paths": {key: str(path) for key, path in paths.items()}, "split": split, "control": control}
+            own: dict[str, Any] = {
+                "paths": {key: str(path) for key, path in paths.items()},
+                "split": split,
+                "control": control,
+            }
+            if read_card(system.run).beam_size:  # such a family does not share the others' beam
+                own["decode.beam_size"] = system.config.decode.beam_size
             if generate(updated(plan.config, own)):
                 lists.pop()
     return all(map(Path.exists, lists))

@@ -124,7 +124,6 @@ def _make_plan(config: Config, overrides: Layers) -> Plan:
         and set(config.experiment.systems) - set(FAMILY_SYSTEMS)
     ):
         notice("the paper's systems keep the paper's model; only COPY and PRETRAINED are of other families")
-    from_deepspeed = read_deepspeed_file(config.paths.deepspeed_config, identify().size).settings
 
     def system(name: str) -> System:
         recipe_name = config.experiment.recipes.get(name, name if needs_recipe(name, config.model) else "")
@@ -147,7 +146,8 @@ def _make_plan(config: Config, overrides: Layers) -> Plan:
         }
         if config.edition > 1 or name in (*FAMILY_SYSTEMS, "reverse"):
             own |= family_settings(name, merged({}, recipe).get("model", {}))
-        result = updated(config, recipe, from_deepspeed, *overrides, own)
+        file = updated(config, recipe, *overrides).paths.deepspeed_config
+        result = updated(config, recipe, read_deepspeed_file(file, identify().size).settings, *overrides, own)
         is_papers = not recipe and name not in FAMILY_SYSTEMS
         return System(name, _as_long_as_the_main_system(result, data) if is_papers else result, data)
 

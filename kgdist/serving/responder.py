@@ -70,18 +70,16 @@ class Responder:
     ) -> None:
         """`model` and `reverse` are runs or exports. `settings` are config keys, such as `{"decode.beam_size": 50}`.
 
-        Linking and retrieval default to what the model's data was prepared with, and the beam to 10.
+        Linking and retrieval default to what the model's data was prepared with, and the beam to its own or 10.
         """
         layers = [settings] if isinstance(settings, Mapping) else settings
         where = device or claim_device(Identity(), build_config(*layers).device)
         self.export = load_export(model, where).require_direction(reverse=False)
         self._reverse = load_export(reverse, where).require_direction(reverse=True) if reverse else None
         card = self.export.card
-        defaults = {
-            "knowledge": as_tree(card.knowledge),
-            "decode": {"beam_size": 10, "length_bonus": card.length_bonus},
-        }
-        self.config = build_config(defaults, *layers)
+        self.config = build_config(
+            {"knowledge": as_tree(card.knowledge), "decode.beam_size": 10}, card.defaults, *layers
+        )
         untuned = Weights(lambda_=_UNTUNED_LAMBDA if reverse else 0.0, gamma=self.config.decode.length_bonus)
         self._weights = read_weights(weights) if weights else untuned
         self._weights.check(self.export.fingerprint, self._reverse.fingerprint if self._reverse else "", model)

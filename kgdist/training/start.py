@@ -28,7 +28,7 @@ def _longest_reply(dataset: Dataset, streams: list[Stream]) -> int:
     return max(longest)
 
 
-def model_card(config: Config, dataset: Dataset, name: str, variant: Variant, streams: list[Stream]) -> ModelCard:
+def model_card(config: Config, dataset: Dataset, name: str, variant: Variant, dealer: Dealer) -> ModelCard:
     manifest = dataset.manifest
     return ModelCard(
         variant=name,
@@ -39,7 +39,8 @@ def model_card(config: Config, dataset: Dataset, name: str, variant: Variant, st
         knowledge=manifest.knowledge,
         tokenizer_checksum=manifest.files[TOKENIZER].checksum,
         length_bonus=config.decode.length_bonus,
-        max_length=config.decode.max_length or _longest_reply(dataset, streams),
+        max_length=config.decode.max_length or _longest_reply(dataset, dealer.streams),
+        beam_size=dealer.model.beam_size,
         data=manifest.fingerprint,
         ordinary_words=manifest.ordinary_words,
     )
@@ -60,7 +61,11 @@ def new_dealer(config: Config, dataset: Dataset, variant: Variant, me: Identity)
         model.checkpoint_activations()
     vary = model.vary_share if train.vary_share is None else train.vary_share
     decline = model.decline_share if train.decline_share is None else train.decline_share
-    augmenter = Augmenter(dataset.tokenizer, dataset.manifest.knowledge, vary, decline) if vary or decline else None
+    augmenter = (
+        Augmenter(dataset.tokenizer, dataset.manifest.knowledge, vary, decline, train.thin_share)
+        if vary or decline or train.thin_share
+        else None
+    )
     return Dealer(model, streams, train, config.seed, me.rank, me.size, augmenter)
 
 

@@ -86,7 +86,7 @@ class Trainer:
         self.checkpoints = Checkpoints(self.folder / "checkpoints", train.keep_checkpoints)
         users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
         self.dealer = new_dealer(config, self.dataset, self.variant, group.me)
-        self.card = model_card(config, self.dataset, name, self.variant, self.dealer.streams)
+        self.card = model_card(config, self.dataset, name, self.variant, self.dealer)
         self._export = functools.partial(
             save_export, self.folder / "model", self.card, self.dataset.tokenizer, self.dealer.model
         )

@@ -274,3 +274,13 @@ def test_training_under_each_mpiexec(request, slurm, toy, tmp_path, library, nod
     assert "rank 1 of 2" in Path(end["StdOut"]).read_text()
     trained(toy, tmp_path / "one")
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
+
+
+def test_the_pipeline_trains_each_system_and_seed_in_a_job_of_its_own(slurm, corpus, tmp_path):
+    inputs = [word for name, paths in corpus.items() for word in (f"--{name}", *paths)]
+    own = sets({"train.steps": 4, "experiment.systems": ["mtask-r"], "experiment.seeds": 2, "decode.max_length": 3})
+    jobs = slurm(ROOT / "slurm/pipeline.sh", *inputs, "--out", tmp_path, "--config", "demo", *own, cwd=tmp_path)
+    assert slurm.outcome(jobs.split()[-1])["JobState"] == "COMPLETED"
+    started = [re.findall(r"(\S+), \S+ parameters: starting", log.read_text()) for log in tmp_path.glob("logs/train-*")]
+    assert sorted(started) == [["mtask-r"], ["mtask-r"], ["reverse"], ["reverse"]]
+    assert json.loads((tmp_path / "tables.json").read_text())["seeds"] == [0, 1]

@@ -6,10 +6,13 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 from nltk.translate.nist_score import corpus_nist
+from rouge_score.rouge_scorer import RougeScorer
+from scipy.stats import ttest_ind
 
 from kgdist.config import EvaluateConfig
 from kgdist.errors import KgdistError
-from kgdist.evaluation.metrics import evaluate
+from kgdist.evaluation.bootstrap import over_seeds, t_test
+from kgdist.evaluation.metrics import evaluate, measure, summarise
 from kgdist.records import Reply
 
 PARTS = ["The", "the ", "cat ", " sat", " ", " ", "1", ".", ",", "-", "\n", "&amp;", "é", "猫", "don't "]
@@ -107,3 +110,48 @@ def test_grounding_is_not_compared_with_a_baseline_that_has_no_facts():
 def test_numbers_are_compared_as_written():
     said = [("102", "10²"), ("11", "1½"), ("12", "１２")]
     assert [evaluate([answer(ours, [fact])]).faithfulness for ours, fact in said] == [0, 0, 100]
+
+
+@given(rows=st.lists(st.tuples(TEXTS, TEXTS, TEXTS), min_size=1, max_size=6))
+def test_chrf_and_rouge_equal_their_libraries(rows):
+    figures, (texts, *references) = (
+        evaluate([reply(text, own) for text, *own in rows], EvaluateConfig(resamples=2)),
+        zip(*rows),
+    )
+    assert figures.chrf == pytest.approx(sacrebleu.corpus_chrf(texts, references).score)
+    plain = [[text.encode("ascii", "ignore").decode() for text in row] for row in rows]
+    figures = evaluate([reply(text, own) for text, *own in plain], EvaluateConfig(resamples=0))
+    for ours, name in ((figures.rouge_1, "rouge1"), (figures.rouge_2, "rouge2"), (figures.rouge_l, "rougeL")):
+        scores = [RougeScorer([name]).score_multi(own, text)[name].fmeasure for text, *own in plain]
+        assert ours == pytest.approx(100 * np.mean(scores))
+
+
+def test_rouge_reads_other_scripts():
+    assert evaluate([reply("Где кафе?", ["где кафе"]), reply("天气很好", ["天气很好"])]).rouge_2 == 100
+
+
+def trained_again(random, skill, luck):
+    """A system that declines a row with a chance of its own, which each seed moves."""
+    chance = skill + luck * random.standard_normal()
+    return measure(
+        [answer("no", declined=bool(one)) for one in random.random(150) < chance], EvaluateConfig(resamples=100)
+    )
+
+
+def test_the_test_over_seeds_is_not_fooled_by_a_lucky_seed_and_still_sees_a_real_gap():
+    random, one_seed, three_seeds, real = np.random.default_rng(0), [], [], []
+    for _ in range(40):
+        ours, theirs = ([trained_again(random, 0.5, 0.12) for _ in range(3)] for _ in range(2))
+        one_seed.append(summarise(ours[:1], theirs[:1]).against_baseline["declined"].p_value < 0.05)
+        three_seeds.append(summarise(ours, theirs).against_baseline["declined"].p_value < 0.05)
+    for _ in range(10):
+        ours, theirs = ([trained_again(random, skill, 0.02) for _ in range(3)] for skill in (0.7, 0.3))
+        real.append(summarise(ours, theirs).against_baseline["declined"].p_value < 0.05)
+    assert (sum(one_seed) > 12, sum(three_seeds) <= 4, all(real)) == (True, True, True)
+
+
+def test_without_variation_between_rows_it_is_welchs_test():
+    ours, theirs = [11.0, 12.5, 12.0], [10.0, 10.4, 9.1, 9.9]
+    (low, high), p = t_test(np.mean(ours) - np.mean(theirs), *over_seeds(np.zeros(5), ours, theirs))
+    expected = ttest_ind(ours, theirs, equal_var=False)
+    assert (low, high, p) == pytest.approx((*expected.confidence_interval(), expected.pvalue))

@@ -129,3 +129,19 @@ def test_an_export_gives_the_scores_in_its_lists(stored, name):
 def test_weights_and_keys(stored):
     assert rerank(stored / "run.nbest", read_weights(stored / "weights.json")) == read_replies(stored / "replies.jsonl")
     assert len(read_versioned(stored / "key.json", Key).pairs) == 2
+
+
+def test_what_release_0_2_stored_opens_and_continues(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(HERE / "v2", tmp_path / "stored"))
+    sources = [f"--{name}={HERE}/v1-recipes/{name}.jsonl" for name in ("general", "train", "facts")]
+    main(["prepare", "--config=copy", *sources, "--out=data", "--set=tokenizer.vocab_size=300"])
+    assert "up to date" in capsys.readouterr().err
+    main([*COMMANDS["generate"], "--set=decode.part_size=64", "--out=again"])
+    for ours, theirs in zip(read_rows(Path("again")), read_rows(Path("lists")), strict=True):
+        assert [one.log_prob for one in ours.hypotheses] == pytest.approx(
+            [one.log_prob for one in theirs.hypotheses], abs=1e-4
+        )
+    main([*COMMANDS["copy"], "--set=train.steps=6"])
+    assert "resuming from step 4" in capsys.readouterr().err
+    expected = [json.loads(line)["loss"] for line in Path("continued-metrics.jsonl").read_text().splitlines()]
+    assert losses(Path("copy")) == pytest.approx(expected, abs=2e-5)

@@ -6,7 +6,7 @@ import pytest
 from kgdist.errors import KgdistError
 from kgdist.inputs.importers.convert import convert
 from kgdist.settings import build_config
-from tests.helpers import kgdist, prepared, read_rows, write_rows
+from tests.helpers import kgdist, prepared, read_rows, refused, write_rows
 
 
 def imported(folder, kind, contents, **settings):
@@ -124,3 +124,30 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, kind, contents, message
     with pytest.raises(KgdistError, match=message):
         imported(tmp_path, kind, contents)
     assert sorted(os.listdir(tmp_path)) == sorted(contents)
+
+
+def test_a_knowledge_tracks_test_set_there_and_back(tmp_path, models):
+    long = " ".join(f"Sentence {number} is on pools." for number in range(30))
+    reviews = {"4": {"sentences": {"0": "Nice pool.", "1": long}}}
+    knowledge = {
+        "hotel": {"7": {"name": "Ash", "reviews": reviews, "faqs": {"2": {"question": "Pets?", "answer": "No."}}}},
+        "taxi": {"*": {"name": None, "docs": {"3": {"title": "Cash?", "body": "Yes."}}}},
+    }
+    logs = [[{"speaker": "U", "text": text}] for text in ("Has Ash a nice pool?", "Bye", "Cash in the taxi?")]
+    rows, *_ = imported(tmp_path, "dstc11", {"logs.json": logs, "knowledge.json": knowledge})
+    asked, replies = write_rows(tmp_path / "asked.jsonl", [rows[2], rows[0]]), tmp_path / "replies.jsonl"
+    facts = ["--facts", tmp_path / "out/facts.jsonl"]
+    kgdist("respond", "--model", models("mtask-r"), *facts, "--input", asked, "--out", replies)
+    command = ["submission", "--replies", replies, "--input", tmp_path / "logs.json", "--out", tmp_path / "entry.json"]
+    assert "needs --knowledge" in refused(*command)
+    kgdist(*command, "--knowledge", tmp_path / "knowledge.json")
+    first, second, third = json.loads((tmp_path / "entry.json").read_text())
+    hotel, (of_taxi, of_hotel) = {"domain": "hotel", "entity_id": 7}, read_rows(replies)
+    assert (first["target"], first["response"], second) == (True, of_hotel["reply"], {"target": False})
+    assert first["knowledge"] == [
+        *(hotel | {"doc_type": "review", "doc_id": 4, "sent_id": number} for number in (0, 1)),
+        hotel | {"doc_type": "faq", "doc_id": 2},
+    ]
+    assert third["knowledge"] == [{"domain": "taxi", "entity_id": "*", "doc_id": 3}]
+    write_rows(replies, [of_taxi | {"id": 1}])
+    assert "not the one answer to that instance" in refused(*command, "--knowledge", tmp_path / "knowledge.json")

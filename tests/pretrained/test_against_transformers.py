@@ -35,10 +35,11 @@ ROWS = [
     ),
 ]
 PROMPTS = [
-    " fact: The wifi is slow. fact: Rooms cost £80. message: Is the wifi fast? reply:",
-    " message: Hello reply:",
-    " fact: Dogs may stay. about: Luna fact: It has a pool. fact: Call 555-0142. about: Sol fact: It has no pool."
-    " earlier: A hotel, please. earlier: Try Luna or Sol. message: Which one has a pool? reply:",
+    " question: Is the wifi fast? fact: The wifi is slow. fact: Rooms cost £80. question: Is the wifi fast? answer:",
+    " question: Hello answer:",
+    " question: Which one has a pool? fact: Dogs may stay."
+    " about: Luna fact: It has a pool. fact: Call 555-0142. about: Sol fact: It has no pool."
+    " earlier: A hotel, please. earlier: Try Luna or Sol. question: Which one has a pool? answer:",
 ]
 tokenizer_of = functools.cache(
     lambda name: load_tokenizer(from_hub(name) if name in (T5, GPT2) else name, TokenizerConfig())
@@ -99,7 +100,7 @@ def test_the_beam_finds_what_generate_finds(backbone):
     (model, tokenizer), network = ours(backbone(T5)), theirs(backbone(T5))
     own = transformers.AutoTokenizer.from_pretrained(T5)
     asked = Conversation(["Translate to German: The house is small."])
-    inputs = own(f"message: {asked.context[0]} reply:", return_tensors="pt")
+    inputs = own(f"question: {asked.context[0]} answer:", return_tensors="pt")
     found = network.generate(
         **inputs, num_beams=4, length_penalty=0.0, max_new_tokens=20, output_scores=True, return_dict_in_generate=True
     )

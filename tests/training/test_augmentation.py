@@ -146,3 +146,24 @@ def test_a_long_fact_reaches_the_model_whole(receptionist, capsys):
         assert " ".join(facts) == fact
         assert all(len(responder.export.tokenizer.encode(piece)) <= 64 for piece in facts)
     assert "are cut into pieces" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("response", "shares"), [("Try Maple Oak.", (1, 1)), ("It is a pleasure.", (0.35, 0.65))])
+def test_only_a_row_that_does_not_say_its_entitys_name_may_lose_it(response, shares):
+    row = Conversation(["Where?"], response, facts=FACTS[1:3], fact_entities=["the maple oak"] * 2)
+    examples = encode_rows([row] * 200, TOKENIZER)
+    examples = Augmenter(TOKENIZER, KnowledgeConfig(name_facts=True), 0, 0)(examples, scramble(np.arange(200)))
+    facts = [TOKENIZER.decode(examples.facts[number].tolist()) for number in range(400)]
+    assert [fact.removeprefix("the maple oak ") for fact in facts] == FACTS[1:3] * 200
+    assert shares[0] <= np.mean([fact.startswith("the maple") for fact in facts]) <= shares[1]
+
+
+def test_a_thinned_row_keeps_the_facts_that_its_target_rests_on_in_their_order():
+    examples = Augmenter(TOKENIZER, KnowledgeConfig(), 0, 0, 1)(
+        encode_rows([ROWS[1]] * 50, TOKENIZER), scramble(np.arange(50))
+    )
+    kept = {
+        tuple(FACTS.index(TOKENIZER.decode(examples.facts[fact].tolist())) for fact in examples.fact_numbers[number])
+        for number in range(50)
+    }
+    assert kept == {(0, 2), (0, 1, 2), (0, 1, 2, 3)}

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from kgdist.config import TokenizerConfig
 from kgdist.data.backbone_tokenizer import BackboneTokenizer, StoredBackbone
+from kgdist.files import json_document
 from kgdist.models.loading import NO_CODE, SAFE_WEIGHTS, loading
 
 
@@ -65,8 +66,11 @@ def files_for_transformers(network: Any, tokenizer: BackboneTokenizer) -> dict[s
     }
     specials["model_input_names"] = ["input_ids", "attention_mask"]
     generation = {"eos_token_id": stored.end, "pad_token_id": stored.end, "decoder_start_token_id": start}
+    config = msgspec.json.decode(network.config.to_json_string())
+    if network.get_output_embeddings().weight is not network.get_input_embeddings().weight:
+        config["tie_word_embeddings"] = False  # transformers says true of every T5
     return {
-        "config.json": network.config.to_json_string().encode(),
+        "config.json": json_document(config),
         "generation_config.json": msgspec.json.encode(
             generation | {"max_new_tokens": tokenizer.config.max_target_tokens}
         ),

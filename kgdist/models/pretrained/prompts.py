@@ -1,6 +1,6 @@
 """The text that a backbone reads, in its own ids. docs/pretrained.md gives the same format for other programs.
 
-about: NAME fact: FACT fact: FACT earlier: TURN earlier: TURN message: TURN reply:
+question: TURN about: NAME fact: FACT fact: FACT earlier: TURN earlier: TURN question: TURN answer:
 """
 
 import itertools
@@ -25,13 +25,15 @@ class Prompter:
         """A prompt of more than `room` tokens loses its last facts, and then its oldest words."""
         self._ids, self._room, stored = tokenizer.backbone_ids, room, tokenizer.stored
         self._before, self._after = stored.before, [] if is_causal else stored.after
-        self._about, self._fact, self._earlier, self._message, self._reply = (
-            tokenizer.encode(f"{word}:") for word in ("about", "fact", "earlier", "message", "reply")
+        self._about, self._fact, self._earlier, self._question, self._answer = (
+            tokenizer.encode(f"{word}:") for word in ("about", "fact", "earlier", "question", "answer")
         )
 
-    def _conversation(self, source: np.ndarray) -> Tokens:
-        *earlier, message = _parts(source)
-        return [*itertools.chain(*(self._earlier + turn for turn in earlier if turn)), *self._message, *message]
+    def _conversation(self, source: np.ndarray) -> tuple[Tokens, Tokens]:
+        """The last turn, which says what to look for in the facts that follow it; and all turns."""
+        *earlier, last = _parts(source)
+        question = self._question + last
+        return question, [*itertools.chain(*(self._earlier + turn for turn in earlier if turn)), *question]
 
     def _facts(self, facts: list[np.ndarray], room: int) -> Tokens:
         """Those of one entity stand together behind its name, and those without a name come first."""
@@ -47,7 +49,9 @@ class Prompter:
     def __call__(self, examples: Examples, grounded: bool) -> Ragged:
         prompts, room = [], self._room - len(self._before) - len(self._after)
         for number in range(len(examples)):
-            asked = (self._conversation(examples.source[number]) + self._reply)[-room:]
+            question, turns = self._conversation(examples.source[number])
             facts = [examples.facts[fact] for fact in examples.fact_numbers[number]] if grounded else []
-            prompts.append([*self._before, *self._ids[self._facts(facts, room - len(asked)) + asked], *self._after])
+            end = (turns + self._answer)[-room:]
+            told = self._facts(facts, room - len(question) - len(end))
+            prompts.append([*self._before, *self._ids[(question + told if told else []) + end], *self._after])
         return Ragged(np.fromiter(itertools.chain(*prompts), np.int64), np.fromiter(map(len, prompts), np.int32))
