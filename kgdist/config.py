@@ -165,6 +165,7 @@ class DecodeConfig(Section, frozen=True):
     max_length: Annotated[int, Meta(ge=1, le=5000)] | None = None
     max_tokens: Annotated[int, Meta(ge=0, le=10_000)] = 0
     length_bonus: Annotated[float, Meta(ge=-1e6, le=1e6)] = 0.0
+    contrast: Annotated[float, Meta(ge=0, le=10)] = 0.0
     decline_above: Annotated[float, Meta(ge=0, le=1)] = 0.5
     fallback: Annotated[str, Meta(pattern=r"\S")] = "Sorry, I don't know."
     block_ngrams: Count = 0

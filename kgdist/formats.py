@@ -50,7 +50,7 @@ def _run_1(record: Document) -> Document:
 
 
 def _model_2(card: Document) -> Document:
-    return _completed(card, "model", "tokenizer", "knowledge") | {"beam_size": 0}
+    return _completed(card, "model", "tokenizer", "knowledge") | {"search": {}}
 
 
 def _model_1(card: Document) -> Document:
@@ -70,7 +70,11 @@ def _results(results: Document) -> Document:
 
 
 def _nbest_1(header: Document) -> Document:
-    return _completed(header, "decode") | {"edition": 1}
+    return header | {"edition": 1}
+
+
+def _nbest_2(header: Document) -> Document:
+    return _completed(header, "decode")
 
 
 # For each format, the step from version 1 to 2, then from 2 to 3, and so on.
@@ -80,7 +84,7 @@ _UPGRADES: dict[str, list[Callable[[Document], Document]]] = {
     "kgdist-checkpoint": [_checkpoint_1, _checkpoint_2],
     "kgdist-results": [_results, _results],
     "kgdist-model": [_model_1, _model_2],
-    "kgdist-nbest": [_nbest_1],
+    "kgdist-nbest": [_nbest_1, _nbest_2],
 }
 
 

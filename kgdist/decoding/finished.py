@@ -16,7 +16,7 @@ from kgdist.errors import KgdistError
 
 class Finished(msgspec.Struct, frozen=True, gc=False):
     text: str
-    log_prob: float  # of `tokens` and EOS, with no length penalty
+    log_prob: float  # of `tokens` and EOS, with no length penalty and no contrast
     tokens: list[int]
     declining: float  # the probability with which the model would rather not answer at all
 
@@ -38,6 +38,7 @@ class FinishedLists:
         self._tokens = hypotheses.tokens.new_zeros(sources, size, longest)
         self._hashes = hypotheses.text_hashes.new_zeros(sources, size)
         self._scores = torch.full_like(self._hashes, -math.inf, dtype=torch.float32)
+        self._gained = torch.zeros_like(self._scores)  # the part of each score that a contrast has added
 
     @property
     def floors(self) -> Tensor:
@@ -52,12 +53,18 @@ class FinishedLists:
         offered = _without_repeats(torch.cat([self._scores[sources], ended], 1), hashes)
         self._scores[sources], best = offered.topk(self._scores.shape[1])
         self._hashes[sources] = hashes.gather(1, best)
+        if hypotheses.contrasts:
+            self._gained[sources] = torch.cat([self._gained[sources], hypotheses.gained_at_end], 1).gather(1, best)
         self._tokens[sources] = tokens.gather(1, best[..., None].expand(-1, -1, tokens.shape[2]))
 
     def read(self, tokenizer: Tokenizer) -> Iterator[list[Finished]]:
         """Fetch the lists now. Their text is made, in one call, when the first of them is asked for."""
         ids = self._hypotheses.vocabulary.ids[self._tokens[..., : self._hypotheses.steps]]
-        return _with_text(ids.cpu(), self._scores.cpu(), self._hypotheses.declining.cpu(), tokenizer)
+        scores = self._scores
+        if self._hypotheses.contrasts:
+            scores, order = (scores - self._gained).sort(dim=1, descending=True, stable=True)
+            ids = ids.take_along_dim(order[..., None], 1)
+        return _with_text(ids.cpu(), scores.cpu(), self._hypotheses.declining.cpu(), tokenizer)
 
 
 def _with_text(ids: Tensor, scores: Tensor, declining: Tensor, tokenizer: Tokenizer) -> Iterator[list[Finished]]:

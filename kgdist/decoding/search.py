@@ -77,7 +77,7 @@ class Searcher:
         self._batch_size = config.batch_size or max(1, min(64, at_once // self.width))
 
     def search(self, rows: Sequence[Conversation], n_best: int | None = None) -> Iterator[list[Finished]]:
-        """For each grounded row, up to `n_best` different replies, best first. Fewer end a beam search sooner."""
+        """For each grounded row, different replies, best first. If `n_best` suffice, a search may end sooner."""
         return self.search_parts([rows], n_best)
 
     def search_parts(
@@ -109,7 +109,7 @@ class Searcher:
         config = self._config
         examples = encode_rows([replace(row, response=None) for row in rows], self._tokenizer)
         hypotheses = Hypotheses(self._model, self._vocabularies.of(examples), config, self._by_length, examples)
-        lists = FinishedLists(hypotheses, n_best)
+        lists = FinishedLists(hypotheses, self.width if config.contrast else n_best)  # a contrast ranks otherwise
         if config.method in ("beam", "greedy"):
             return lists, methods.beam_search(hypotheses, lists, self.width, config, self._fixed)
         draws = methods.random_draws(examples, config, self._seed)

@@ -34,8 +34,8 @@ def _generate(plans: list[Plan]) -> bool:
                 "split": split,
                 "control": control,
             }
-            if read_card(system.run).beam_size:  # such a family does not share the others' beam
-                own["decode.beam_size"] = system.config.decode.beam_size
+            # Where a family searches in its own way, it does not share the other systems' settings.
+            own["decode"] = {key: getattr(system.config.decode, key) for key in read_card(system.run).search}
             if generate(updated(plan.config, own)):
                 lists.pop()
     return all(map(Path.exists, lists))

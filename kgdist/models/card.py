@@ -28,15 +28,14 @@ class ModelCard(Versioned, kw_only=True):
     tokenizer_checksum: str
     length_bonus: float = 0.0  # the recipe's `decode.length_bonus`, which decoding then defaults to
     max_length: int = USUAL_MAX_LENGTH  # likewise; without one in the recipe, it follows the training responses
-    beam_size: int = 0  # what decoding defaults to, if not 0
+    search: dict[str, int | float] = {}  # noqa: RUF012 (further defaults for `decode`, from its family)
     data: str  # the fingerprint of what it was trained on
     ordinary_words: str = ""  # of that data, for the linker
 
     @property
     def defaults(self) -> dict[str, Any]:
         """The settings that a search with this model starts from."""
-        beam = {"decode.beam_size": self.beam_size} if self.beam_size else {}
-        return {"decode.length_bonus": self.length_bonus} | beam
+        return {"decode": {"length_bonus": self.length_bonus} | self.search}
 
     def decoding(self, config: DecodeConfig) -> DecodeConfig:
         """With the model's own limit on length, unless one is set."""

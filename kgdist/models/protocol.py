@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ class Decoder(Protocol):
 class Model(nn.Module, ABC):
     scoring_tokens: int  # how many source, fact and target tokens to score at once
     vary_share = decline_share = 0.0  # the family's defaults for those settings of `train`
-    beam_size = 0  # the family's own default for `decode.beam_size`, if it has one
+    search: ClassVar[dict[str, float]] = {}  # its defaults for settings of `decode`, which an export keeps
     hypotheses_at_once = 12_800  # the most that a search on a CPU should hold
     longest_reply = 1 << 30  # in tokens
     has_fixed_shapes = True  # whether its batch may be padded as `batch.py` says, which CUDA graphs need

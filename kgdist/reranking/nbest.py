@@ -35,7 +35,7 @@ class Header(Versioned, kw_only=True):
     """Where the lists came from. Models and data are named by fingerprint."""
 
     format: str = "kgdist-nbest"
-    version: int = 2
+    version: int = 3
     edition: int = EDITION
     rows: int
     model: str

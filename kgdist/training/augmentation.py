@@ -5,7 +5,7 @@
 - Where all facts carry their entity's name, a row whose target does not say it may lose it. So a model that is told
   no name makes none up.
 - A row loses the facts that its target rests on, and is then to decline. Its target becomes the token DECLINE.
-- A row keeps only the few facts that are nearest to its target, as a venue with two reviews would have.
+- A row loses facts that its target does not use. Or only rows that decline would have few facts.
 
 Each row has a lot, a random key that follows from its place in its stream. So all of this is the same on any rank.
 """
@@ -26,7 +26,7 @@ _FEW_DIGITS_SHARE = 0.3  # of new numbers are drawn from three digits, so that t
 _ONE_TURN_SHARE = 0.3  # of the rows that vary
 _ALL_FACTS_SHARE = 0.12  # of the rows that lose their grounds lose every fact
 _NAMELESS_SHARE = 0.5  # of the rows that need no name
-_MOST_KEPT = 4  # facts of a thinned row
+_MOST_FIRSTS = 3  # the best-retrieved facts that a thinned row keeps in any case
 _ALL = slice(None)
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 _POWERS = np.cumprod(np.full(64, _BASE))
@@ -144,13 +144,12 @@ class Augmenter:
         )
         if self._names_facts:
             examples = self._without_unsaid_names(examples, lots)
+        if self._thin_share:
+            examples = self._thinned(examples, lots)
         # Some rows lack their grounds already. They would teach the model to make numbers up.
         made_up = (numbers.part == TARGET) & (runs.lengths >= _LONG_NUMBER) & ~in_facts & ~numbers.also_in(SOURCE)
         declines = np.bincount(numbers.example[made_up], minlength=len(examples)) > 0
-        if self._decline_share:
-            examples = self._decline(examples, lots, declines)
-        # Last, so that the number of facts does not tell whether a row is to decline.
-        return self._thinned(examples, lots) if self._thin_share else examples
+        return self._decline(examples, lots, declines) if self._decline_share else examples
 
     def _vary_numbers(self, values: np.ndarray, runs: Ragged, keys: np.ndarray, chosen: np.ndarray) -> None:
         runs = runs.take(np.flatnonzero(chosen))
@@ -182,24 +181,18 @@ class Augmenter:
         return self._words(_Tokens.of(replace(examples, facts=names)), lots)[1]
 
     def _thinned(self, examples: Examples, lots: np.ndarray) -> Examples:
-        """A fact is the nearer for each word of the target that it has, but for names and stop words."""
-        tokens, facts, named = (
-            _Tokens.of(examples),
-            examples.fact_numbers,
-            self._words_with_names_for_facts(examples, lots),
+        """A fact stays if it is among the first few, or has a word of the target that no turn and no name has."""
+        tokens, facts = _Tokens.of(examples), examples.fact_numbers
+        words, named = self._words(tokens, lots)[1], self._words_with_names_for_facts(examples, lots)
+        taken = words.also_in(TARGET) & ~words.also_in(SOURCE) & ~among(words.content, self._stop_words)
+        taken &= ~among(words.key, np.sort(named.key[named.part == FACTS]))
+        is_used = np.bincount(words.sequence[taken], minlength=len(tokens.sequences))[2 * len(examples) :] > 0
+        firsts = np.where(
+            uniform(lots, 12) < self._thin_share, 1 + uniform(lots, 13) * _MOST_FIRSTS // 1, facts.lengths
         )
-        words = self._words(tokens, lots)[1]
-        shared = words.also_in(TARGET) & ~among(words.content, self._stop_words)
-        shared &= ~among(words.key, np.sort(named.key[named.part == FACTS]))
-        nearness = np.bincount(words.sequence[shared], minlength=len(tokens.sequences))[2 * len(examples) :]
-        ranks = np.empty(len(nearness), int)
-        ranks[np.lexsort((-nearness, facts.owners))] = facts.places
-        least = np.bincount(facts.owners[nearness > 0], minlength=len(lots)).clip(1, 2)  # "some liked it, some did not"
-        counts = np.maximum(least, 1 + (uniform(lots, 12) * _MOST_KEPT).astype(int))
-        counts = np.where(uniform(lots, 13) < self._thin_share, np.minimum(counts, facts.lengths), facts.lengths)
-        return replace(
-            examples, facts=examples.facts.take(np.flatnonzero(ranks < counts[facts.owners])), fact_counts=counts
-        )
+        kept = np.flatnonzero(is_used | (facts.places < firsts[facts.owners]))
+        counts = np.bincount(facts.owners[kept], minlength=len(lots))
+        return replace(examples, facts=examples.facts.take(kept), fact_counts=counts)
 
     def _without_unsaid_names(self, examples: Examples, lots: np.ndarray) -> Examples:
         facts, texts = examples.facts, examples.facts.lengths_after_last(SEP)

@@ -40,7 +40,7 @@ def model_card(config: Config, dataset: Dataset, name: str, variant: Variant, de
         tokenizer_checksum=manifest.files[TOKENIZER].checksum,
         length_bonus=config.decode.length_bonus,
         max_length=config.decode.max_length or _longest_reply(dataset, dealer.streams),
-        beam_size=dealer.model.beam_size,
+        search=dealer.model.search,
         data=manifest.fingerprint,
         ordinary_words=manifest.ordinary_words,
     )

@@ -82,12 +82,12 @@ def test_losses_and_gradients_are_transformers_own(backbone, name, device, monke
 
 
 @pytest.mark.parametrize("name", [T5, GPT2, *TINY])
-@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize(("fixed", "contrast"), [(False, 0), (True, 0), (False, 1)])
 @torch.no_grad()
-def test_beam_scores_are_transformers_own(backbone, name, device, fixed):
+def test_beam_scores_are_transformers_own(backbone, name, device, fixed, contrast):
     (model, tokenizer), network = ours(backbone(name), device), theirs(backbone(name))
     own = transformers.AutoTokenizer.from_pretrained(backbone(name))
-    config = DecodeConfig(beam_size=3, max_length=4, max_tokens=6, precision="fp32")
+    config = DecodeConfig(beam_size=3, max_length=4, max_tokens=6, precision="fp32", contrast=contrast)
     for prompt, found in zip(PROMPTS, Searcher(model.eval(), tokenizer, config, fixed=fixed).search(ROWS), strict=True):
         assert found[0].declining == pytest.approx(float(their_log_prob(network, own, prompt, []).exp()), rel=1e-2)
         for one in found:

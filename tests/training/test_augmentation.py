@@ -166,4 +166,4 @@ def test_a_thinned_row_keeps_the_facts_that_its_target_rests_on_in_their_order()
         tuple(FACTS.index(TOKENIZER.decode(examples.facts[fact].tolist())) for fact in examples.fact_numbers[number])
         for number in range(50)
     }
-    assert kept == {(0, 2), (0, 1, 2), (0, 1, 2, 3)}
+    assert kept == {(0, 2), (0, 1, 2)}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ _USUAL_PROMPT, _USUAL_REPLY = 256, 48  # tokens
 class PretrainedModel(Model):
     scoring_tokens = 6_000
     vary_share, decline_share = 0.25, 0.08
-    beam_size = 1
+    search: ClassVar[dict[str, float]] = {"beam_size": 1, "contrast": 1.0}
     has_fixed_shapes, fits_fp16, can_partition = False, False, True
 
     def __init__(self, config: ModelConfig, tokenizer: BackboneTokenizer, reads_facts: bool, network: Any) -> None:
