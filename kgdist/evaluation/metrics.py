@@ -173,11 +173,14 @@ def _resampled(runs: Sequence[Measured], name: str) -> np.ndarray:
     return np.mean([run.resampled.get(name, ()) for run in runs], 0)
 
 
+def _have_facts_alike(replies: Sequence[Reply], baseline: Sequence[Reply]) -> bool:
+    return all(bool(one.facts) == bool(other.facts) for one, other in zip(replies, baseline))
+
+
 def _comparisons(ours: Sequence[Measured], theirs: Sequence[Measured]) -> dict[str, Comparison]:
     own, others, comparisons = by_seed(ours), by_seed(theirs), {}
     paired(ours[0].replies, theirs[0].replies)
-    if any(bool(one.facts) != bool(other.facts) for one, other in zip(ours[0].replies, theirs[0].replies)):
-        notice("only one of the two files has facts in some rows, so the figures that rest on facts are not compared")
+    if not _have_facts_alike(ours[0].replies, theirs[0].replies):
         others = {name: values for name, values in others.items() if name not in _OF_FACTS}
     for name in (name for name in own if name in others):
         gaps, difference = _resampled(ours, name) - _resampled(theirs, name), fmean(own[name]) - fmean(others[name])
@@ -214,5 +217,7 @@ def evaluate(
     config = config or EvaluateConfig()
     if baseline is not None:
         paired(replies, baseline)
+        if not _have_facts_alike(replies, baseline):
+            notice("only one of the two files has facts in some rows, so figures that rest on facts are not compared")
     theirs = [measure(baseline, config, seed, device)] if baseline else []
     return summarise([measure(replies, config, seed, device)], theirs)

@@ -53,7 +53,7 @@ def findings(results: Results, entries: list[Entry]) -> Iterator[str]:
         yield "This ran on a small made-up corpus, so it shows how the report works, and nothing about real data."
     if (best := max(models, key=lambda row: row.figures.bleu or 0)).figures.bleu is not None:
         yield (
-            f"{best.title} comes closest to what people replied, with BLEU {best.figures.bleu:.1f}."
+            f"Of the trained systems, {best.title} comes closest to what people replied: BLEU {best.figures.bleu:.1f} of 100."
             + _against_baseline(best, results.baseline)
         )
         plain = max(
