@@ -167,6 +167,7 @@ class DecodeConfig(Section, frozen=True):
     length_bonus: Annotated[float, Meta(ge=-1e6, le=1e6)] = 0.0
     contrast: Annotated[float, Meta(ge=0, le=10)] = 0.0
     decline_above: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    needs_facts: bool = False
     fallback: Annotated[str, Meta(pattern=r"\S")] = "Sorry, I don't know."
     block_ngrams: Count = 0
     shortlist: Count = 0

@@ -53,8 +53,8 @@ def findings(results: Results, entries: list[Entry]) -> Iterator[str]:
         yield "This ran on a small made-up corpus, so it shows how the report works, and nothing about real data."
     if (best := max(models, key=lambda row: row.figures.bleu or 0)).figures.bleu is not None:
         yield (
-            f"Of the trained systems, {best.title} comes closest to what people replied: BLEU {best.figures.bleu:.1f} of 100."
-            + _against_baseline(best, results.baseline)
+            f"Of the trained systems, {best.title} comes closest to what people replied, "
+            f"with BLEU {best.figures.bleu:.1f} out of 100." + _against_baseline(best, results.baseline)
         )
         plain = max(
             (by_name[name] for name in ("constant", "top-fact") if name in by_name),

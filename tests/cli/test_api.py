@@ -164,3 +164,10 @@ def test_without_the_extra_dense_says_what_to_install(models):
         Responder({str(models("copy"))!r}, settings={DENSE})"""
     done = run(sys.executable, "-c", program, ok=False)
     assert (done.stdout, "[pretrained]" in done.stderr) == ("False\n", True)
+
+
+def test_a_model_can_be_made_to_decline_whenever_it_has_no_facts(models):
+    for needs in (False, True):
+        responder = Responder(models("mtask-r"), settings={"decode.needs_facts": needs})
+        rows = [Conversation(["hello"]), Conversation(["hello"], facts=["the doors close at 5"])]
+        assert [reply.declined for reply in responder.replies(rows)] == [needs, False]

@@ -119,8 +119,8 @@ def test_what_does_not_belong_together_is_refused(tmp_path):
             rerank(write_lists(tmp_path / "lists", rows, **header), weights)
     with pytest.raises(KgdistError, match="test split"):
         tune(write_lists(tmp_path / "lists", rows, split="test"), EvaluateConfig())
-    with pytest.raises(KgdistError, match="format version 3"):
-        rerank(write_lists(tmp_path / "lists", rows, version=3))
+    with pytest.raises(KgdistError, match="format version 99"):
+        rerank(write_lists(tmp_path / "lists", rows, version=99))
     (tmp_path / "cut").write_bytes(json_lines([replace(HEADER, rows=12), *rows[:11]]))
     with pytest.raises(KgdistError, match="11 rows, and its header says 12"):
         rerank(tmp_path / "cut")

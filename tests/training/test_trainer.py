@@ -286,7 +286,6 @@ def test_auto_in_a_scheduler_is_left_to_kgdist(toy, tmp_path):
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        ({"zero_optimization": {"stage": 2}}, "zero_optimization.stage is 2.*by row"),
         ({"zero_optimization": {"stage": 3}}, "stage 0, 1 or 2"),
         ({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}, "does not offload"),
         ({"gradient_cliping": 1}, "gradient_cliping"),

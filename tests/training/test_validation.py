@@ -17,11 +17,10 @@ def charts(run):
 
 
 def test_the_export_is_the_step_with_the_best_figure_on_any_number_of_ranks(toy, tmp_path):
-    own = LEARNING | {"model.hidden_size": 16, "variant": "facts", "train.best_by": "knowledge_f1"}
-    own["train.steps"] = 40
+    own = LEARNING | {"model.hidden_size": 16, "variant": "mtask-f", "train.best_by": "bleu"}
     finish(start_ranks(2, "train", "--data", toy.folder, "--out", tmp_path, *sets(own)))
-    logged = read_rows(tmp_path / "validation.jsonl")
-    best = max(logged, key=lambda row: (row["knowledge_f1"], -row["loss"]))
+    logged = [row for row in read_rows(tmp_path / "validation.jsonl") if "bleu" in row]
+    best = max(logged, key=lambda row: (row["bleu"], -row["loss"]))
     assert best is not min(logged, key=lambda row: row["loss"])
     responder = Responder(tmp_path, toy.folder, settings={"decode.method": "greedy"})
     figures = evaluate(list(responder.replies(toy.rows("grounded", "dev"))))
