@@ -45,7 +45,7 @@ $(OPENNMT)/.ready:
 	$(OPENNMT)/bin/pip install --quiet --no-deps OpenNMT-py==3.5.1
 	touch $@
 
-# About 90 minutes on two cores. With DATA, a prepared corpus of real text, it measures quality too.
+# About 90 minutes on two cores. With DATA, a prepared corpus of real text, it measures the approximations too.
 benchmark: $(READY) $(OPENNMT)/.ready
 	$(BIN)/python -m benchmarks.train_speed --opennmt $(OPENNMT)
 	$(BIN)/python -m benchmarks.decode_speed --opennmt $(OPENNMT)

@@ -124,7 +124,9 @@ def races(data: Path, subwords: Path, run: Path, sizes: Sizes) -> Iterator[Race]
     yield Race("copying, against its plain path", plain, tuned, 10)
 
 
-def pretrained_races(data: Path, run: Path, sizes: Sizes) -> Iterator[Race]:
+def pretrained_races(work: Path, run: Path, sizes: Sizes) -> Iterator[Race]:
+    """They come last, since they alone need the hub, or its cache."""
+    data = generated_data(work)
     steps, own = sizes.pretrained_steps, [f"train.batch_size={sizes.pretrained_batch}"]
     baseline = trainer_rate(data, steps, max(1, steps // 5), *own)
     ours = train_rate(data, run, "facts", steps, *SAME_ROWS, *own, recipe="pretrained")
@@ -151,7 +153,6 @@ def main() -> None:
         try:
             data = paper_size_data(options.work, sizes.held_out)  # on the CPU, meanwhile
             subwords = paper_size_data(options.work / "subwords", recipe="copy")
-            for_backbone = generated_data(options.work / "pretrained")
             tests.wait()
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -159,7 +160,9 @@ def main() -> None:
     results = []
     try:
         run = options.work / "run"
-        for race in itertools.chain(races(data, subwords, run, sizes), pretrained_races(for_backbone, run, sizes)):
+        for race in itertools.chain(
+            races(data, subwords, run, sizes), pretrained_races(options.work / "pretrained", run, sizes)
+        ):
             results.append(race)
     finally:
         rows = [("a second", "baseline", "kgdist", "ratio", "least", "")]

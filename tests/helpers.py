@@ -205,6 +205,6 @@ def _cannot_fetch(name):
     return ""
 
 
-def from_hub(name):
-    """A pretrained model's name, once it is on this machine."""
-    return lacks(why) if (why := _cannot_fetch(name)) else name
+def from_hub(*names):
+    """The name of the first of these pretrained models that can be had, once it is on this machine."""
+    return next((name for name in names if not _cannot_fetch(name)), None) or lacks(_cannot_fetch(names[0]))

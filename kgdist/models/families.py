@@ -46,6 +46,18 @@ def needs_recipe(system: str, config: ModelConfig) -> bool:
     return system == "pretrained" and not config.backbone
 
 
+def size_settings(config: ModelConfig) -> str:
+    """Those that fix the shapes of its weights, as a user would set them."""
+    sizes = {
+        "hidden_size": config.hidden_size,
+        "embedding_size": config.vector_size,
+        "layers": config.layers,
+        "heads": config.heads,
+    }
+    shown: Mapping[str, object] = {"backbone": config.backbone} if config.backbone else sizes
+    return ", ".join(f"model.{key}={value}" for key, value in shown.items())
+
+
 def _require_transformers() -> None:
     require_extra("pretrained", "model.backbone", "transformers")
 

@@ -13,7 +13,7 @@ from kgdist.decoding.search import TOKENS_PER_WORD
 from kgdist.errors import KgdistError
 from kgdist.models.card import ModelCard
 from kgdist.models.export import load_export
-from kgdist.models.families import build_model
+from kgdist.models.families import build_model, size_settings
 from kgdist.models.protocol import Model
 from kgdist.training.augmentation import Augmenter
 from kgdist.training.shares import Dealer, first_targets, target_counts
@@ -83,11 +83,7 @@ def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: b
     if not ours.keys() & theirs.keys():
         raise KgdistError(f"{start.path} is another kind of model, and has none of this one's weights")
     if any(name in theirs and theirs[name].shape != value.shape for name, value in ours.items()):
-        sizes = start.card.model
-        raise KgdistError(
-            f"{start.path} has other sizes: model.hidden_size={sizes.hidden_size}, "
-            f"model.embedding_size={sizes.vector_size}, model.layers={sizes.layers}, model.heads={sizes.heads}"
-        )
+        raise KgdistError(f"{start.path} has other sizes: {size_settings(start.card.model)}")
     if leader:
         start.note_other_data(dataset)
     model.load_weights({name: value for name, value in theirs.items() if name in ours})

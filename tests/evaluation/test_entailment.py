@@ -3,7 +3,7 @@ import json
 from kgdist.evaluation.entailment import claims
 from tests.helpers import from_hub, kgdist, refused, write_rows
 
-NLI = "cross-encoder/nli-deberta-v3-xsmall"
+NLI = "cross-encoder/nli-deberta-v3-xsmall", "facebook/bart-large-mnli"
 FACTS = ["The phone number is 555-0142.", "The wifi was painfully slow.", "Pets are not allowed."]
 
 
@@ -17,7 +17,7 @@ def test_replies_that_contradict_their_facts_fail_though_their_numbers_are_faith
     rows = [{"reply": text, "facts": FACTS} for text in (*wrong, "Their number is 555-0142. Anything else?")]
     rows += [{"reply": "I do not know that.", "facts": FACTS, "declined": True}, {"reply": "It is a fine day."}]
     replies = write_rows(tmp_path / "replies.jsonl", rows)
-    figures = json.loads(kgdist("evaluate", "--replies", replies, "--nli", from_hub(NLI), "--json").stdout)
+    figures = json.loads(kgdist("evaluate", "--replies", replies, "--nli", from_hub(*NLI), "--json").stdout)
     assert (figures["faithfulness"], figures["entailment"], figures["judged"]) == (100, 25, 4)
     other = from_hub("sentence-transformers/all-MiniLM-L6-v2")
     assert "no NLI model" in refused("evaluate", "--replies", replies, "--nli", other)

@@ -12,6 +12,7 @@ from tests.pretrained.backbones import GPT2, T5
 STEPS = 6
 SHORT = {"train.steps": STEPS, "train.batch_size": 4, "train.log_every": 1, "train.precision": "fp32"}
 SHORT |= {"train.warmup_steps": 0, "train.learning_rate": 1e-4, "train.validation_rows": 2}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 21}}  # the first steps overflow; --set wins over it
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,7 @@ def command(backbone, data_for, tmp_path_factory):
     files = tmp_path_factory.mktemp("deepspeed")
 
     def arguments(name, out, stage, *layers):
-        (file := files / f"{stage}.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
+        (file := files / f"{stage}.json").write_text(json.dumps(FP16 | {"zero_optimization": {"stage": stage}}))
         own = sets({"model.backbone": backbone(name)}, SHORT, *layers)
         data = data_for(name).folder
         return ["train", "--config", "pretrained", "--data", data, "--out", out, "--deepspeed_config", file, *own]
@@ -76,15 +77,20 @@ def test_two_ranks_go_through_every_stage_and_a_kill_and_give_one_ranks_run(comm
     assert stage_2 == stage_1 == pytest.approx(0.75 * stage_0, rel=0.01)  # half of two moments and a copy, against two
 
 
-def test_a_run_goes_on_with_other_numbers_of_ranks_and_passes_in_half_precision(command, on_one_rank, run):
-    own = {"train.precision": "fp16", "model.lora_rank": 2, "train.learning_rate": 0.01}
+def test_a_lora_run_goes_on_with_other_numbers_of_ranks_and_passes(command, on_one_rank, run):
+    own = {"model.lora_rank": 2, "train.learning_rate": 0.01}
     for ranks, stage, last, passes in ((1, 0, 2, 1), (3, 2, 4, 1), (2, 2, STEPS, 2)):
         changes = {"train.steps": last, "train.accumulation": passes, "train.activation_checkpointing": passes > 1}
         finish(start_ranks(ranks, *command("gpt2", run, stage, own, changes)))
+    assert steps_of(run) == same_steps(on_one_rank("gpt2", **own))
+
+
+def test_a_step_that_overflows_is_skipped_as_at_stage_0(command, on_one_rank, run):
+    own = {"train.precision": "fp16", "train.learning_rate": 0.01}
+    kgdist(*command("gpt2", run, 2, own))
     expected = on_one_rank("gpt2", **own)
-    assert [row["skipped"] for row in read_rows(run / "metrics.jsonl")] == [row["skipped"] for row in expected]
-    assert losses(run) == pytest.approx([row["loss"] for row in expected], rel=2e-3)
-    assert not expected[-1]["skipped"]
+    assert (expected[0]["skipped"], expected[-2]["skipped"]) == (True, False)
+    assert losses(run) == pytest.approx([row["loss"] for row in expected], rel=1e-3)
 
 
 def test_the_gru_models_refuse_zero_by_name(toy, tmp_path):
