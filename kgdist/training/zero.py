@@ -113,7 +113,8 @@ class ZeroEngine(Engine):
         }
         self._start_deepspeed(_Loss(self.model, DTYPES[self.precision]), settings)
         zero = self._engine.optimizer
-        zero.check_grad_overflow = False  # kgdist's optimizer skips such a step, and must see it to lower the scale
+        # By either check DeepSpeed would skip a step itself. kgdist's optimizer must see it, to lower the loss scale.
+        zero.check_grad_overflow = zero.compute_grad_norm = False
         [flat], [part] = zero.bit16_groups_flat, zero.single_partition_of_fp32_groups
         self.optimizer = PartOptimizer(self.model, flat, part, group, dealer.config, self._loss_scale)
         self.path = PlainPath(self.model, self.optimizer, DTYPES[self.precision])

@@ -90,6 +90,7 @@ def test_a_step_that_overflows_is_skipped_as_at_stage_0(command, on_one_rank, ru
     kgdist(*command("gpt2", run, 2, own))
     expected = on_one_rank("gpt2", **own)
     assert (expected[0]["skipped"], expected[-2]["skipped"]) == (True, False)
+    assert [row["skipped"] for row in read_rows(run / "metrics.jsonl")] == [row["skipped"] for row in expected]
     assert losses(run) == pytest.approx([row["loss"] for row in expected], rel=1e-3)
 
 
