@@ -54,5 +54,5 @@ def compute_gradients(model: Model, share: Share, dtype: torch.dtype, loss_scale
         if name in share.places:
             by_name[name] = _by_global_row(values, share, name, parameters[name])
         elif values is not None:
-            by_name[name] = Gradient(values.contiguous(), ids.get(name))
+            by_name[name] = Gradient(values.to_dense() if values.is_sparse else values.contiguous(), ids.get(name))
     return Gradients(loss.detach(), by_name)

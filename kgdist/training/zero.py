@@ -104,6 +104,9 @@ class ZeroEngine(Engine):
                 "they train their tables by row, and fit any card. Stages 1 and 2 are for model.backbone"
             )
         super().__init__(dealer, group, users)
+        for table in self.model.modules():
+            if isinstance(table, nn.Embedding):
+                table.sparse = False  # ZeRO takes only dense gradients
         buckets = {"reduce_bucket_size": _BUCKET_ELEMENTS, "allgather_bucket_size": _BUCKET_ELEMENTS}
         settings = {
             "zero_optimization": buckets | users.zero,
