@@ -14,7 +14,7 @@ from kgdist.formats import Versioned, decode_versioned
 from kgdist.models.storage import load_tensors, save_tensors
 from kgdist.progress import notice
 from kgdist.training.engine import Engine
-from kgdist.training.run_folder import CHECKPOINT, own_files
+from kgdist.training.run.folder import CHECKPOINT, own_files
 
 Exporter = Callable[[Mapping[str, Tensor], int], None]  # of the weights and their step
 _MODEL, _OPTIMIZER = "model/", "optimizer/"

@@ -23,7 +23,7 @@ from kgdist.settings import as_tree, flatten
 from kgdist.training.checkpoints import Progress
 from kgdist.training.engine import Outcome
 from kgdist.training.optimizer import RowOptimizer
-from kgdist.training.run_folder import EVENTS, own_files
+from kgdist.training.run.folder import EVENTS, own_files
 from kgdist.training.shares import Step
 from kgdist.training.validation import DevLoss, Sample
 

@@ -30,7 +30,7 @@ from kgdist.training.deepspeed_config import read_deepspeed_file
 from kgdist.training.engine import Outcome, PendingOutcome, ReplicatedEngine
 from kgdist.training.loader import read_ahead
 from kgdist.training.monitor import Monitor
-from kgdist.training.run_folder import clear_run, fixed_settings, has_results, open_run, warm_started
+from kgdist.training.run.folder import clear_run, fixed_settings, has_results, open_run, warm_started
 from kgdist.training.schedule import Schedule, choose_variant, passes_per_step, planned_steps, with_lengths
 from kgdist.training.shares import Step
 from kgdist.training.staging import staged_dataset
