@@ -24,7 +24,7 @@ from kgdist.files import remove
 from kgdist.models.families import build_model
 from kgdist.models.protocol import Model
 from kgdist.settings import load_config
-from kgdist.training.shares import Dealer
+from kgdist.training.batches.sampler import BatchSampler
 
 BATCH, WARM_UP = 128, 2  # the batch is of one rank
 
@@ -55,7 +55,7 @@ def counted(dataset: Dataset, model: Model, ranks: int, batch: int, variant: str
     """The bytes that a rank sends round a ring in the first step, from the rows that the global batch really names."""
     config = load_config(["paper"], [f"train.batch_size={batch}", f"train.softmax_samples={samples}"])
     streams = [Stream(dataset, mix, 0) for mix in config.variants[variant].mix]
-    step = next(Dealer(model, streams, config.train, 0, 0, ranks).steps(0, longest_first=False))
+    step = next(BatchSampler(model, streams, config.train, 0, 0, ranks).steps(0, longest_first=False))
     rows = step.shares[0].global_rows
     sizes = (
         len(rows[name]) * parameter[0].nbytes if name in rows else parameter.nbytes

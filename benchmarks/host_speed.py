@@ -18,9 +18,9 @@ from kgdist.data.dataset import Dataset
 from kgdist.data.streams import Stream
 from kgdist.models.families import build_model
 from kgdist.settings import load_config
-from kgdist.training.augmentation import Augmenter
-from kgdist.training.capacities import Capacities
-from kgdist.training.shares import Dealer
+from kgdist.training.batches.augmentation import Augmenter
+from kgdist.training.batches.sampler import BatchSampler
+from kgdist.training.engines.recurrent.capacities import Capacities
 
 SIZES = {(128, 1): 256, (1024, 8): 64, (8192, 64): 32}  # (global batch, ranks): steps, over several windows of blocks
 
@@ -31,8 +31,8 @@ def measure(dataset: Dataset, copy: bool, task: str, batch: int, ranks: int) -> 
     with torch.device("meta"):
         model = build_model(config.model, dataset.tokenizer, reads_facts=True)
     augmenter = Augmenter(dataset.tokenizer, config.knowledge, model.vary_share, model.decline_share) if copy else None
-    dealer = Dealer(model, [Stream(dataset, MIXES[task], 0)], config.train, 0, 0, ranks, augmenter)
-    capacities, steps, rounds, shapes = Capacities(dealer), dealer.steps(0, longest_first=True), [], set()
+    sampler = BatchSampler(model, [Stream(dataset, MIXES[task], 0)], config.train, 0, 0, ranks, augmenter)
+    capacities, steps, rounds, shapes = Capacities(sampler), sampler.steps(0, longest_first=True), [], set()
     for _ in range(5):
         began = time.perf_counter()
         shapes |= {capacities.pack(step)[0].shapes for step in itertools.islice(steps, SIZES[batch, ranks])}

@@ -71,8 +71,8 @@ def test_imports_point_down_the_layers():
 
 def test_only_the_models_ask_which_family_a_model_is():
     for path in (ROOT / "kgdist").rglob("*.py"):
-        if path.parent.name != "models" and path.parent.parent.name != "models":
+        if not path.is_relative_to(ROOT / "kgdist" / "models"):
             assert not re.search(
-                r"(config|\.model)\.copy\b|\.model\.(backbone|lora)|models\.(copying|memory|pretrained)",
+                r"(config|\.model)\.copy\b|\.model\.(backbone|lora)|models\.(recurrent\.(copying|memory)|pretrained)",
                 path.read_text(),
             ), path

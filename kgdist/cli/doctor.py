@@ -24,11 +24,11 @@ from kgdist.errors import KgdistError
 from kgdist.experiment.demo import toy_data
 from kgdist.files import nearest_existing
 from kgdist.kernels.forms import DTYPES
-from kgdist.training.deepspeed_config import read_deepspeed_file
-from kgdist.training.optimizer import LossScale, RowOptimizer
-from kgdist.training.schedule import choose_variant
-from kgdist.training.self_check import choose_path
-from kgdist.training.start import new_dealer
+from kgdist.training.batches.tasks import choose_variant
+from kgdist.training.engines.deepspeed_config import read_deepspeed_file
+from kgdist.training.engines.optimizer import LossScale, RowOptimizer
+from kgdist.training.engines.recurrent.self_check import choose_path
+from kgdist.training.run.start import new_sampler
 
 _PACKAGES = ("torch", "deepspeed", "webdataset", "sentencepiece", "tensorboard", "mpi4py")
 _REDUCED_ELEMENTS = 4 << 20
@@ -147,12 +147,12 @@ def _step(group: Group, config: Config, precision: str) -> str:
         return "steps will take the CPU path"
     with tempfile.TemporaryDirectory() as scratch:
         dataset = Dataset(config.paths.data or toy_data(Path(scratch)))
-        dealer = new_dealer(config, dataset, choose_variant(config, dataset)[1], group.me)
+        sampler = new_sampler(config, dataset, choose_variant(config, dataset)[1], group.me)
         optimizer = RowOptimizer(
-            dealer.model.to(group.device).trained_parameters(), config.train, LossScale(False, group.device)
+            sampler.model.to(group.device).trained_parameters(), config.train, LossScale(False, group.device)
         )
         users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
-        return f"steps will take {choose_path(dealer, optimizer, DTYPES[precision], group, users)[1]}"
+        return f"steps will take {choose_path(sampler, optimizer, DTYPES[precision], group, users)[1]}"
 
 
 def diagnose(config: Config) -> list[Finding]:

@@ -13,8 +13,8 @@ from kgdist.models.card import read_card
 from kgdist.progress import notice
 from kgdist.reranking import nbest
 from kgdist.settings import as_tree, flatten, merged, read_recipe
+from kgdist.training.engines.deepspeed_config import read_deepspeed_file
 from kgdist.training.run import folder as run_folder
-from kgdist.training.deepspeed_config import read_deepspeed_file
 
 
 def _note_prepared_settings(request: Request, data: str) -> None:

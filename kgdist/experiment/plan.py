@@ -16,8 +16,9 @@ from kgdist.models.storage import recorded_checksum
 from kgdist.progress import notice
 from kgdist.records import Conversation
 from kgdist.settings import merged, read_recipe, updated
-from kgdist.training.deepspeed_config import read_deepspeed_file
-from kgdist.training.schedule import choose_variant, missing_streams, passes_per_step, planned_steps
+from kgdist.training.batches.tasks import choose_variant, missing_streams, passes_per_step
+from kgdist.training.engines.deepspeed_config import read_deepspeed_file
+from kgdist.training.engines.schedule import planned_steps
 
 Layers = Sequence[Mapping[str, Any]]
 

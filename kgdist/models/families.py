@@ -79,8 +79,8 @@ def build_model(config: ModelConfig, tokenizer: Tokenizer, reads_facts: bool) ->
         from kgdist.models.pretrained.network import PretrainedModel
 
         return PretrainedModel.new(config, tokenizer, reads_facts)
-    from kgdist.models.copying.network import CopyingModel
-    from kgdist.models.memory.network import MemoryModel
+    from kgdist.models.recurrent.copying.network import CopyingModel
+    from kgdist.models.recurrent.memory.network import MemoryModel
 
     return (MemoryModel if family == PAPERS else CopyingModel)(config, len(tokenizer), reads_facts)
 

@@ -25,18 +25,19 @@ from kgdist.models.storage import load_tensors
 from kgdist.outputs import require_writable
 from kgdist.progress import notice
 from kgdist.settings import as_tree, differences, updated
-from kgdist.training.checkpoints import Checkpoints, Progress
-from kgdist.training.deepspeed_config import read_deepspeed_file
-from kgdist.training.engine import Outcome, PendingOutcome, ReplicatedEngine
-from kgdist.training.loader import read_ahead
-from kgdist.training.monitor import Monitor
+from kgdist.training.batches.prefetch import read_ahead
+from kgdist.training.batches.sampler import Step
+from kgdist.training.batches.staging import staged_dataset
+from kgdist.training.batches.tasks import choose_variant, passes_per_step
+from kgdist.training.engines.deepspeed_config import read_deepspeed_file
+from kgdist.training.engines.dense import ZeroEngine
+from kgdist.training.engines.protocol import Outcome, PendingOutcome, ReplicatedEngine
+from kgdist.training.engines.schedule import Schedule, planned_steps, with_lengths
+from kgdist.training.run.checkpoints import Checkpoints, Progress
 from kgdist.training.run.folder import clear_run, fixed_settings, has_results, open_run, warm_started
-from kgdist.training.schedule import Schedule, choose_variant, passes_per_step, planned_steps, with_lengths
-from kgdist.training.shares import Step
-from kgdist.training.staging import staged_dataset
-from kgdist.training.start import model_card, new_dealer, warm_start
+from kgdist.training.run.monitor import Monitor
+from kgdist.training.run.start import model_card, new_sampler, warm_start
 from kgdist.training.validation import Validator
-from kgdist.training.zero import ZeroEngine
 
 
 class Trained(msgspec.Struct):
@@ -85,12 +86,12 @@ class Trainer:
         self.validator = Validator(self.dataset, self.variant, config, group)
         self.checkpoints = Checkpoints(self.folder / "checkpoints", train.keep_checkpoints)
         users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
-        self.dealer = new_dealer(config, self.dataset, self.variant, group.me)
-        self.card = model_card(config, self.dataset, name, self.variant, self.dealer)
+        self.sampler = new_sampler(config, self.dataset, self.variant, group.me)
+        self.card = model_card(config, self.dataset, name, self.variant, self.sampler)
         self._export = functools.partial(
-            save_export, self.folder / "model", self.card, self.dataset.tokenizer, self.dealer.model
+            save_export, self.folder / "model", self.card, self.dataset.tokenizer, self.sampler.model
         )
-        self.engine = (ZeroEngine if users.zero_stage else ReplicatedEngine)(self.dealer, group, users)
+        self.engine = (ZeroEngine if users.zero_stage else ReplicatedEngine)(self.sampler, group, users)
         data, scheduler = self.dataset.manifest.fingerprint, users.passed_on.get("scheduler")
         settings = fixed_settings(config, name, self.variant, data=data, init_from="", scheduler=scheduler)
         # A run that continues needs nothing of its parent, which may have moved or trained on.
@@ -177,7 +178,7 @@ class Trainer:
     def _loop(self) -> None:
         """On the tuned path a step is read only once the next is on its way, so the device never waits for the host."""
         path, leader = self.engine.path, self.group.leader
-        steps = ((step, path.prepare(step)) for step in self.dealer.steps(self.progress.step, path.tuned))
+        steps = ((step, path.prepare(step)) for step in self.sampler.steps(self.progress.step, path.tuned))
         self._agreed, self._saved_at, self._read_at = _Agreed(), self.progress.seconds, time.monotonic()
         origin, started = self._read_at - self.progress.seconds, deque[_Started]()
         with read_ahead(steps, self.group.device) as ready:

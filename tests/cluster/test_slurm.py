@@ -174,7 +174,7 @@ def test_doctor_fails_where_a_node_locks_by_itself_or_not_at_all(slurm, tmp_path
 )
 def test_any_exception_on_one_rank_ends_the_job_at_once(slurm, toy, tmp_path, fault, message):
     program = f"""import os, torch
-from kgdist.training.engine import Engine
+from kgdist.training.engines.protocol import Engine
 if os.environ["SLURM_PROCID"] == "1":
     Engine._seed_dropout = lambda _, step: step == 3 and {fault}
 import kgdist.__main__"""

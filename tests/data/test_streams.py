@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kgdist.config import Mix
 from kgdist.data.streams import Stream
 from kgdist.errors import KgdistError
-from kgdist.training.schedule import draw_tasks
+from kgdist.training.batches.tasks import draw_tasks
 from tests.helpers import prepared
 
 FACTS = [{"entity": f"e{entity}", "text": f"fact f{entity}x{n}"} for entity in range(4) for n in range(entity)]

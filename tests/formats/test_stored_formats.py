@@ -19,7 +19,7 @@ from kgdist.models.storage import load_tensors
 from kgdist.reranking.nbest import Header, read_rows
 from kgdist.reranking.rerank import read_weights, rerank
 from kgdist.settings import as_tree, flatten, former_edition, load_config
-from kgdist.training.checkpoints import Progress
+from kgdist.training.run.checkpoints import Progress
 from kgdist.training.run.folder import CHANGEABLE, RunRecord, stored_edition
 from kgdist.training.trainer import train
 from tests.helpers import ROOT, losses

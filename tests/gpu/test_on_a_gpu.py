@@ -54,7 +54,7 @@ def test_two_nccl_ranks_on_one_card_are_refused_unless_each_has_a_host_id(toy, t
 def test_after_a_real_capture_has_failed_the_plain_path_trains_with_dropout(toy, tmp_path):
     program = """if True:
         from kgdist.cli.main import main
-        from kgdist.training import paths
+        from kgdist.training.engines.recurrent import paths
         compute = paths.compute_gradients
         paths.compute_gradients = lambda *given: (found := compute(*given), found.loss.item())[0]
         main()"""

@@ -11,7 +11,7 @@ from kgdist.kernels.forms import using
 from kgdist.models.batch import Sample, map_tensors
 from kgdist.models.dropout import Dropout
 from kgdist.models.scoring import score_examples
-from kgdist.training.schedule import sample_vocabulary
+from kgdist.training.batches.tasks import sample_vocabulary
 from tests.helpers import gradients_of, random_examples, random_model, whole_gradients
 from tests.models.copying_reference import CopyingReference
 

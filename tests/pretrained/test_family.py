@@ -17,7 +17,7 @@ from kgdist.models.export import load_export
 from kgdist.models.families import build_model
 from kgdist.models.pretrained.hub import load_network
 from kgdist.models.scoring import score_examples
-from kgdist.training.checkpoints import Checkpoints
+from kgdist.training.run.checkpoints import Checkpoints
 from tests.helpers import from_hub, kgdist, losses, read_rows, refused, run, sets, trained
 from tests.pretrained.backbones import T5, theirs
 from tests.pretrained.test_against_transformers import PROMPTS, ROWS, their_log_prob

@@ -15,7 +15,7 @@ from kgdist.data.hashing import scramble
 from kgdist.data.tokenizer import DECLINE
 from kgdist.data.trained_tokenizer import train_tokenizer
 from kgdist.records import Conversation
-from kgdist.training.augmentation import Augmenter
+from kgdist.training.batches.augmentation import Augmenter
 from tests.helpers import kgdist, prepared, read_rows, trained
 
 FACTS = ["It is on Maple Street.", "The phone number is 555-0101.", "They serve thai food.", "Call 555-0101, 24 hours."]

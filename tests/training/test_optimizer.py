@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.textbook import Textbook
 from kgdist.config import TrainConfig
-from kgdist.training import optimizer as module
-from kgdist.training.gradients import Gradient, Gradients
-from kgdist.training.optimizer import LossScale, RowOptimizer
+from kgdist.training.engines import optimizer as module
+from kgdist.training.engines.optimizer import LossScale, RowOptimizer
+from kgdist.training.engines.recurrent.gradients import Gradient, Gradients
 from tests.helpers import gradients_of, random_examples, random_model
 
 

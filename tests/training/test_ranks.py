@@ -137,7 +137,7 @@ def test_a_nan_on_one_rank_makes_all_skip_the_step(sparse, tmp_path):
     program = """if True:
         import itertools, os
         from kgdist.cli.main import main
-        from kgdist.models.memory.network import MemoryModel as Model
+        from kgdist.models.recurrent.memory.network import MemoryModel as Model
         forward, calls = Model.forward, itertools.count(1)
         if os.environ["RANK"] == "1":
             Model.forward = lambda *given: forward(*given) * (float("nan") if next(calls) == 4 else 1)

@@ -8,7 +8,7 @@ from kgdist.cli.main import main
 from kgdist.config import TrainConfig
 from kgdist.models.card import read_card
 from kgdist.settings import load_config
-from kgdist.training.schedule import Schedule
+from kgdist.training.engines.schedule import Schedule
 from tests.helpers import TINY, losses, numbered, prepared, read_rows, sets, trained
 
 

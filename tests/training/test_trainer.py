@@ -16,10 +16,10 @@ from kgdist.errors import KgdistError
 from kgdist.evaluation.perplexity import perplexity
 from kgdist.files import locked
 from kgdist.models.export import load_export
-from kgdist.models.memory.network import MemoryModel
+from kgdist.models.recurrent.memory.network import MemoryModel
 from kgdist.models.storage import load_tensors
 from kgdist.settings import build_config
-from kgdist.training.deepspeed_config import read_deepspeed_file
+from kgdist.training.engines.deepspeed_config import read_deepspeed_file
 from tests.helpers import ROOT, TINY, kgdist, losses, numbered, prepared, read_rows, refused, sets, trained
 
 

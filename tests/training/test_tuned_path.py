@@ -19,13 +19,14 @@ from kgdist.models.batch import tensors_of
 from kgdist.models.dropout import Dropout
 from kgdist.models.export import load_export
 from kgdist.settings import build_config
-from kgdist.training import checkpoints, engine
-from kgdist.training.capacities import Capacities
-from kgdist.training.graphs import Recorder
-from kgdist.training.optimizer import LossScale, RowOptimizer
-from kgdist.training.paths import TunedPath
-from kgdist.training.schedule import choose_variant, draw_tasks
-from kgdist.training.start import new_dealer
+from kgdist.training.batches.tasks import choose_variant, draw_tasks
+from kgdist.training.engines import protocol as engine
+from kgdist.training.engines.optimizer import LossScale, RowOptimizer
+from kgdist.training.engines.recurrent.capacities import Capacities
+from kgdist.training.engines.recurrent.graphs import Recorder
+from kgdist.training.engines.recurrent.paths import TunedPath
+from kgdist.training.run import checkpoints
+from kgdist.training.run.start import new_sampler
 from tests.helpers import TINY, finish, kgdist, logged_steps, losses, prepared, sets, start_ranks, trained, wait_until
 
 TUNED = {"train.cuda_graphs": True}
@@ -43,9 +44,9 @@ def wide(tmp_path_factory):
     return prepared(tmp_path_factory.mktemp("wide"), {"knowledge.top_k": 12}, train=rows, general=rows[::2])
 
 
-def dealer_of(data, *layers, rank=0, ranks=1):
+def sampler_of(data, *layers, rank=0, ranks=1):
     config = build_config(TINY, *layers)
-    return new_dealer(config, data, choose_variant(config, data)[1], Identity(rank=rank, size=ranks))
+    return new_sampler(config, data, choose_variant(config, data)[1], Identity(rank=rank, size=ranks))
 
 
 @pytest.mark.parametrize(("ranks", "batch", "passes"), [(1, 12, 1), (1, 12, 2), (2, 12, 2), (3, 13, 1), (3, 40, 1)])
@@ -56,11 +57,11 @@ def test_training_equals_the_textbook_models(wide, tmp_path, ranks, batch, passe
     outputs = finish(start_ranks(ranks, "train", "--data", wide.folder, "--out", tmp_path, *sets(TINY, settings)))
     assert "steps take the tuned path" in outputs[0]
 
-    dealer, expected = dealer_of(wide, settings), []
-    textbook = Textbook(dealer.model)
+    sampler, expected = sampler_of(wide, settings), []
+    textbook = Textbook(sampler.model)
     optimizer = torch.optim.Adam(textbook.parameters(), 0.01, eps=1e-5)
-    for entry, earlier in itertools.islice(draw_tasks([stream.mix for stream in dealer.streams], 0), 12):
-        (loss := textbook(dealer.streams[entry].read(earlier * batch, batch))).backward()
+    for entry, earlier in itertools.islice(draw_tasks([stream.mix for stream in sampler.streams], 0), 12):
+        (loss := textbook(sampler.streams[entry].read(earlier * batch, batch))).backward()
         torch.nn.utils.clip_grad_norm_(textbook.parameters(), 0.3)
         optimizer.step()
         optimizer.zero_grad()
@@ -105,15 +106,15 @@ def test_a_deterministic_run_with_dropout_resumes_bit_for_bit(wide, tmp_path):
 
 
 def test_shapes_are_few_follow_from_the_step_alone_and_agree_between_ranks_where_they_must(wide):
-    dealers = [dealer_of(wide, rank=rank, ranks=2) for rank in range(2)]
-    capacities, seen = list(map(Capacities, dealers)), set()
-    for steps in itertools.islice(zip(*(dealer.steps(0, True) for dealer in dealers)), 200):
+    samplers = [sampler_of(wide, rank=rank, ranks=2) for rank in range(2)]
+    capacities, seen = list(map(Capacities, samplers)), set()
+    for steps in itertools.islice(zip(*(sampler.steps(0, True) for sampler in samplers)), 200):
         [first], [second] = (own.pack(step) for own, step in zip(capacities, steps))
         common = [[entry for entry in packed.shapes if "global_rows" in entry[0]] for packed in (first, second)]
         assert common[0] == common[1] != []
         seen.add(first.shapes)
     assert 2 <= len(seen) < 10
-    [resumed] = Capacities(dealers[0]).pack(next(dealers[0].steps(199, True)))
+    [resumed] = Capacities(samplers[0]).pack(next(samplers[0].steps(199, True)))
     assert resumed.shapes == first.shapes
     torch.testing.assert_close(*(tensors_of(one.unpack(one.buffer)) for one in (resumed, first)), atol=0, rtol=0)
 
@@ -147,11 +148,11 @@ def test_a_step_makes_only_calls_that_a_graph_can_hold_and_the_same_ones_for_any
     for module, name in ((gru_triton, "_forward"), (gru_triton, "_backward"), (loss_triton, "_log_prob_and_gradient")):
         monkeypatch.setattr(module, name, MagicMock())
     monkeypatch.setattr(Dropout, "forward", lambda self, inputs: torch.native_dropout(inputs, self.p, True)[0])
-    dealer, fp16 = dealer_of(wide, settings, {"model.dropout": 0.1}), "train.precision" in settings
-    optimizer = RowOptimizer(dealer.model.trained_parameters(), dealer.config, LossScale(fp16, torch.device("cpu")))
-    path = TunedPath(dealer.model, optimizer, torch.float16 if fp16 else torch.bfloat16, Capacities(dealer))
+    sampler, fp16 = sampler_of(wide, settings, {"model.dropout": 0.1}), "train.precision" in settings
+    optimizer = RowOptimizer(sampler.model.trained_parameters(), sampler.config, LossScale(fp16, torch.device("cpu")))
+    path = TunedPath(sampler.model, optimizer, torch.float16 if fp16 else torch.bfloat16, Capacities(sampler))
     by_shape = {}
-    for step in itertools.islice(dealer.steps(0, True), 8):
+    for step in itertools.islice(sampler.steps(0, True), 8):
         packed = path.prepare(step)[0]
         path.compute(packed)
         with Calls() as calls:
@@ -210,7 +211,7 @@ def test_one_ranks_trouble_puts_all_on_the_plain_path_and_doctor_says_so(wide, t
     program = """if True:
         import os
         from kgdist.cli.main import main
-        from kgdist.training.graphs import Recorder
+        from kgdist.training.engines.recurrent.graphs import Recorder
         if os.environ["RANK"] == "1":
             Recorder.record = lambda *_: 1 / 0
         main()"""

@@ -6,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from kgdist.api import Responder
 from kgdist.errors import KgdistError
 from kgdist.evaluation.metrics import evaluate
-from kgdist.training.checkpoints import Progress
+from kgdist.training.run.checkpoints import Progress
 from tests.helpers import finish, numbered, prepared, read_rows, sets, start_ranks, trained
 
 LEARNING = {"train.steps": 80, "train.validate_every": 10, "train.learning_rate": 0.02, "train.patience": 0}

@@ -13,7 +13,7 @@ from kgdist.errors import KgdistError
 from kgdist.formats import Versioned, decode_versioned
 from kgdist.models.storage import load_tensors, save_tensors
 from kgdist.progress import notice
-from kgdist.training.engine import Engine
+from kgdist.training.engines.protocol import Engine
 from kgdist.training.run.folder import CHECKPOINT, own_files
 
 Exporter = Callable[[Mapping[str, Tensor], int], None]  # of the weights and their step

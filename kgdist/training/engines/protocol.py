@@ -19,13 +19,13 @@ from kgdist.cluster.identity import deepspeed_variables
 from kgdist.errors import KgdistError
 from kgdist.kernels.forms import DTYPES
 from kgdist.models.protocol import Model
-from kgdist.training.deepspeed_config import DeepSpeedFile
-from kgdist.training.exchange import add_over_ranks
-from kgdist.training.gradients import Gradients
-from kgdist.training.optimizer import LossScale, RowOptimizer
-from kgdist.training.paths import StepPath
-from kgdist.training.self_check import choose_path
-from kgdist.training.shares import Dealer
+from kgdist.training.batches.sampler import BatchSampler
+from kgdist.training.engines.deepspeed_config import DeepSpeedFile
+from kgdist.training.engines.optimizer import LossScale, RowOptimizer
+from kgdist.training.engines.recurrent.exchange import add_over_ranks
+from kgdist.training.engines.recurrent.gradients import Gradients
+from kgdist.training.engines.recurrent.paths import StepPath
+from kgdist.training.engines.recurrent.self_check import choose_path
 
 
 @dataclass(frozen=True)
@@ -102,20 +102,22 @@ def _initialise(module: nn.Module, optimizer: _Update, settings: dict[str, Any],
 
 
 class Engine(ABC):
-    """The dealer's model must have its first weights, and no others yet."""
+    """The sampler's model must have its first weights, and no others yet."""
 
     optimizer: RowOptimizer
     path: StepPath
     path_note: str
 
-    def __init__(self, dealer: Dealer, group: Group, users: DeepSpeedFile) -> None:
-        self.model, self._dealer, self._group, self._users = dealer.model.to(group.device), dealer, group, users
-        self.precision = choose_precision(dealer.config.precision, group.device, self.model.width, self.model.fits_fp16)
+    def __init__(self, sampler: BatchSampler, group: Group, users: DeepSpeedFile) -> None:
+        self.model, self._sampler, self._group, self._users = sampler.model.to(group.device), sampler, group, users
+        self.precision = choose_precision(
+            sampler.config.precision, group.device, self.model.width, self.model.fits_fp16
+        )
         self._loss_scale = LossScale(self.precision == "fp16", group.device)
         self._loss_scale.load(users.loss_scaling)
 
     def _start_deepspeed(self, module: nn.Module, own: dict[str, Any]) -> None:
-        config, users = self._dealer.config, self._users
+        config, users = self._sampler.config, self._users
         update = _Update(self.model, {"lr": config.learning_rate, "betas": config.betas}, self._update)
         self._settings = update.param_groups[0]
         settings = users.for_deepspeed(config) | {
@@ -149,7 +151,7 @@ class Engine(ABC):
 
     def _seed_dropout(self, step: int) -> None:
         """Seeded afresh each step, the generator has no state that a checkpoint would have to hold."""
-        device, seeds = self._group.device, np.random.SeedSequence([self._dealer.seed, step, self._group.me.rank])
+        device, seeds = self._group.device, np.random.SeedSequence([self._sampler.seed, step, self._group.me.rank])
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(int(seeds.generate_state(1)[0]))
 
@@ -168,10 +170,10 @@ class Engine(ABC):
 class ReplicatedEngine(Engine):
     """ZeRO stage 0: each rank has the whole optimizer."""
 
-    def __init__(self, dealer: Dealer, group: Group, users: DeepSpeedFile) -> None:
-        super().__init__(dealer, group, users)
-        self.optimizer = RowOptimizer(self.model.trained_parameters(), dealer.config, self._loss_scale)
-        self.path, self.path_note = choose_path(dealer, self.optimizer, DTYPES[self.precision], group, users)
+    def __init__(self, sampler: BatchSampler, group: Group, users: DeepSpeedFile) -> None:
+        super().__init__(sampler, group, users)
+        self.optimizer = RowOptimizer(self.model.trained_parameters(), sampler.config, self._loss_scale)
+        self.path, self.path_note = choose_path(sampler, self.optimizer, DTYPES[self.precision], group, users)
         self._passes = _Passes(self.model, self.path)
         self._start_deepspeed(self._passes, {"zero_optimization": {"stage": 0}})
         self._engine.enable_backward_allreduce = False  # the gradients are not in `.grad`

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kgdist.training.gradients import Gradients
+from kgdist.training.engines.recurrent.gradients import Gradients
 
 
 @dataclass(frozen=True)

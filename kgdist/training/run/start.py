@@ -15,8 +15,8 @@ from kgdist.models.card import ModelCard
 from kgdist.models.export import load_export
 from kgdist.models.families import build_model, size_settings
 from kgdist.models.protocol import Model
-from kgdist.training.augmentation import Augmenter
-from kgdist.training.shares import Dealer, first_targets, target_counts
+from kgdist.training.batches.augmentation import Augmenter
+from kgdist.training.batches.sampler import BatchSampler, first_targets, target_counts
 
 
 def _longest_reply(dataset: Dataset, streams: list[Stream]) -> int:
@@ -28,7 +28,7 @@ def _longest_reply(dataset: Dataset, streams: list[Stream]) -> int:
     return max(longest)
 
 
-def model_card(config: Config, dataset: Dataset, name: str, variant: Variant, dealer: Dealer) -> ModelCard:
+def model_card(config: Config, dataset: Dataset, name: str, variant: Variant, sampler: BatchSampler) -> ModelCard:
     manifest = dataset.manifest
     return ModelCard(
         variant=name,
@@ -39,14 +39,14 @@ def model_card(config: Config, dataset: Dataset, name: str, variant: Variant, de
         knowledge=manifest.knowledge,
         tokenizer_checksum=manifest.files[TOKENIZER].checksum,
         length_bonus=config.decode.length_bonus,
-        max_length=config.decode.max_length or _longest_reply(dataset, dealer.streams),
-        search=dealer.model.search,
+        max_length=config.decode.max_length or _longest_reply(dataset, sampler.streams),
+        search=sampler.model.search,
         data=manifest.fingerprint,
         ordinary_words=manifest.ordinary_words,
     )
 
 
-def new_dealer(config: Config, dataset: Dataset, variant: Variant, me: Identity) -> Dealer:
+def new_sampler(config: Config, dataset: Dataset, variant: Variant, me: Identity) -> BatchSampler:
     """With a model that has its first weights."""
     train, vocabulary = config.train, dataset.manifest.vocabulary
     if train.batch_size < me.size * train.accumulation:
@@ -66,7 +66,7 @@ def new_dealer(config: Config, dataset: Dataset, variant: Variant, me: Identity)
         if vary or decline or train.thin_share
         else None
     )
-    return Dealer(model, streams, train, config.seed, me.rank, me.size, augmenter)
+    return BatchSampler(model, streams, train, config.seed, me.rank, me.size, augmenter)
 
 
 def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: bool) -> tuple[str, str]:

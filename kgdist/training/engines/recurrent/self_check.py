@@ -11,12 +11,12 @@ from kgdist.errors import KgdistError, first_line
 from kgdist.kernels.forms import without_tf32
 from kgdist.models.batch import to_device
 from kgdist.models.protocol import Model
-from kgdist.training.capacities import Capacities
-from kgdist.training.deepspeed_config import DeepSpeedFile
-from kgdist.training.gradients import Gradient, Gradients, compute_gradients
-from kgdist.training.optimizer import RowOptimizer
-from kgdist.training.paths import PlainPath, StepPath, TunedPath
-from kgdist.training.shares import Dealer
+from kgdist.training.batches.sampler import BatchSampler
+from kgdist.training.engines.deepspeed_config import DeepSpeedFile
+from kgdist.training.engines.optimizer import RowOptimizer
+from kgdist.training.engines.recurrent.capacities import Capacities
+from kgdist.training.engines.recurrent.gradients import Gradient, Gradients, compute_gradients
+from kgdist.training.engines.recurrent.paths import PlainPath, StepPath, TunedPath
 
 # Rounding to bf16 moves a new model's gradients by up to 6%. A wrong kernel moves some of them by their whole size.
 _LOSS_TOLERANCE, _OWN_TOLERANCE, _OVERALL_TOLERANCE = 0.02, 0.25, 0.02
@@ -50,11 +50,11 @@ def disagreement(got: Gradients, expected: Gradients) -> str:
     return ""
 
 
-def _problem(path: TunedPath, dealer: Dealer) -> str:
-    model = dealer.model
+def _problem(path: TunedPath, sampler: BatchSampler) -> str:
+    model = sampler.model
     loss_scale = torch.tensor(_LOSS_SCALE, device=model.device)
-    for stream in dealer.streams:
-        step = dealer.step(stream, 0, 1, longest_first=True)
+    for stream in sampler.streams:
+        step = sampler.step(stream, 0, 1, longest_first=True)
         try:
             with _without_dropout(model), without_tf32(model.device):
                 share = to_device(step.shares[0], model.device)
@@ -70,17 +70,17 @@ def _problem(path: TunedPath, dealer: Dealer) -> str:
 
 
 def choose_path(
-    dealer: Dealer, optimizer: RowOptimizer, dtype: torch.dtype, group: Group, users: DeepSpeedFile
+    sampler: BatchSampler, optimizer: RowOptimizer, dtype: torch.dtype, group: Group, users: DeepSpeedFile
 ) -> tuple[StepPath, str]:
     """The path that all ranks take, and what to tell the user. The model is new, so a resume chooses alike."""
     plain, asked, on_gpu = (
-        PlainPath(dealer.model, optimizer, dtype),
-        dealer.config.cuda_graphs,
+        PlainPath(sampler.model, optimizer, dtype),
+        sampler.config.cuda_graphs,
         group.device.type == "cuda",
     )
     if asked is None and not on_gpu:
         return plain, "the CPU path"
-    if not dealer.model.has_fixed_shapes:
+    if not sampler.model.has_fixed_shapes:
         return plain, "the plain path, since this model's batches have no fixed shapes"
     if asked is False:
         return plain, "the plain path, as train.cuda_graphs=false asks"
@@ -88,8 +88,8 @@ def choose_path(
         return plain, "the plain path, since the tuned one needs bf16 or fp16"
     if users.needs_plain_path:
         return plain, f"the plain path, since {users.needs_plain_path}"
-    tuned = TunedPath(dealer.model, optimizer, dtype, Capacities(dealer))
-    problem = _problem(tuned, dealer)
+    tuned = TunedPath(sampler.model, optimizer, dtype, Capacities(sampler))
+    problem = _problem(tuned, sampler)
     if on_gpu:
         torch.cuda.empty_cache()
     if problems := list(filter(None, group.gather(problem and f"on {group.me}, {problem}"))):

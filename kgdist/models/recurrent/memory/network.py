@@ -8,10 +8,10 @@ from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples
 from kgdist.data.tokenizer import BOS, EOS
 from kgdist.models.batch import Candidates, Sample, Sequences, indices
-from kgdist.models.memory.batch import Bags, MemoryBatch, PrefixTree
-from kgdist.models.memory.facts import FactsEncoder
 from kgdist.models.protocol import Prediction, Rows
-from kgdist.models.recurrent import DecoderStates, RecurrentModel
+from kgdist.models.recurrent.memory.batch import Bags, MemoryBatch, PrefixTree
+from kgdist.models.recurrent.memory.facts import FactsEncoder
+from kgdist.models.recurrent.network import DecoderStates, RecurrentModel
 
 
 class MemoryDecoder:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kgdist.data.tokenizer import PAD
 from kgdist.models.protocol import Model, Rows
-from kgdist.training.shares import Share
+from kgdist.training.batches.sampler import MicroBatch
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Gradients:
         return [gradient.values for gradient in self.by_name.values()]
 
 
-def _by_global_row(own: Tensor, share: Share, name: str, table: Tensor) -> Gradient:
+def _by_global_row(own: Tensor, share: MicroBatch, name: str, table: Tensor) -> Gradient:
     rows = share.global_rows[name] if share.global_rows else torch.arange(len(table), device=table.device)
     return Gradient(own.new_zeros(len(rows), own.shape[1]).index_add_(0, share.places[name], own), rows)
 
 
-def share_loss(model: Model, share: Share, rows: Rows, dtype: torch.dtype) -> Tensor:
+def share_loss(model: Model, share: MicroBatch, rows: Rows, dtype: torch.dtype) -> Tensor:
     # Cached casts of the weights would be stale in the replay of a graph.
     with torch.autocast(model.device.type, dtype, dtype != torch.float32, cache_enabled=not model.has_fixed_shapes):
         log_probs = model(share.batch, rows)
@@ -41,7 +41,7 @@ def share_loss(model: Model, share: Share, rows: Rows, dtype: torch.dtype) -> Te
 
 
 @torch.enable_grad()
-def compute_gradients(model: Model, share: Share, dtype: torch.dtype, loss_scale: Tensor) -> Gradients:
+def compute_gradients(model: Model, share: MicroBatch, dtype: torch.dtype, loss_scale: Tensor) -> Gradients:
     """No autograd graph outlives this call: one that did would make a later capture fail."""
     batch, parameters = share.batch, model.trained_parameters()
     ids = model.table_rows(batch)

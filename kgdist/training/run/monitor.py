@@ -20,11 +20,11 @@ from kgdist.config import Config
 from kgdist.evaluation.perplexity import exp_or_inf
 from kgdist.progress import notice
 from kgdist.settings import as_tree, flatten
-from kgdist.training.checkpoints import Progress
-from kgdist.training.engine import Outcome
-from kgdist.training.optimizer import RowOptimizer
+from kgdist.training.batches.sampler import Step
+from kgdist.training.engines.optimizer import RowOptimizer
+from kgdist.training.engines.protocol import Outcome
+from kgdist.training.run.checkpoints import Progress
 from kgdist.training.run.folder import EVENTS, own_files
-from kgdist.training.shares import Step
 from kgdist.training.validation import DevLoss, Sample
 
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kgdist.models.batch import map_tensors, tensors_of
-from kgdist.training.shares import Dealer, Share, Step
+from kgdist.training.batches.sampler import BatchSampler, MicroBatch, Step
 
 Shapes = dict[str, tuple[int, ...]]  # by a tensor's path within a share
 
@@ -25,9 +25,9 @@ _GROWTH = 1.3  # from one shape to the next, for a batch that does not fit
 class Packed:
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     buffer: Tensor  # of 64-bit elements
-    unpadded: Share
+    unpadded: MicroBatch
 
-    def unpack(self, buffer: Tensor) -> Share:
+    def unpack(self, buffer: Tensor) -> MicroBatch:
         """The padded share, as views of a copy of the buffer."""
         shapes = dict(self.shapes)
         parts = dict(zip(shapes, buffer.split([math.prod(shape) for shape in shapes.values()])))
@@ -63,7 +63,7 @@ def _fitting(usual: Shapes, needed: Shapes) -> Shapes:
     }
 
 
-def pack(share: Share, shapes: Shapes, pinned: bool) -> Packed:
+def pack(share: MicroBatch, shapes: Shapes, pinned: bool) -> Packed:
     buffer = torch.empty(sum(map(math.prod, shapes.values())), dtype=torch.int64, pin_memory=pinned)
     flat, start, tensors = buffer.numpy(), 0, tensors_of(share)
     flat[:] = 0
@@ -75,12 +75,12 @@ def pack(share: Share, shapes: Shapes, pinned: bool) -> Packed:
 
 
 class Capacities:
-    def __init__(self, dealer: Dealer) -> None:
+    def __init__(self, sampler: BatchSampler) -> None:
         """Measures the first batches of each stream."""
-        count = min(_MEASURED_STEPS, max(2, _MEASURED_EXAMPLES // dealer.config.batch_size))
-        self._pinned, self._usual = dealer.model.device.type == "cuda", {}
-        for stream in dealer.streams:
-            steps = (dealer.step(stream, earlier, earlier, longest_first=False) for earlier in range(count))
+        count = min(_MEASURED_STEPS, max(2, _MEASURED_EXAMPLES // sampler.config.batch_size))
+        self._pinned, self._usual = sampler.model.device.type == "cuda", {}
+        for stream in sampler.streams:
+            steps = (sampler.step(stream, earlier, earlier, longest_first=False) for earlier in range(count))
             shares = [tensors_of(share) for step in steps for share in step.shares]
             least, most = _largest(shares, min), _largest(shares)
             self._usual[stream.mix] = {

@@ -11,11 +11,11 @@ from kgdist.kernels.forms import Form, can_try_triton, using
 from kgdist.models.batch import to_device
 from kgdist.models.protocol import Model
 from kgdist.progress import notice
-from kgdist.training.capacities import Capacities, Packed
-from kgdist.training.gradients import Gradients, compute_gradients
-from kgdist.training.graphs import Program, Recorder
-from kgdist.training.optimizer import RowOptimizer
-from kgdist.training.shares import Share, Step
+from kgdist.training.batches.sampler import MicroBatch, Step
+from kgdist.training.engines.optimizer import RowOptimizer
+from kgdist.training.engines.recurrent.capacities import Capacities, Packed
+from kgdist.training.engines.recurrent.gradients import Gradients, compute_gradients
+from kgdist.training.engines.recurrent.graphs import Program, Recorder
 
 _KEPT_PROGRAMS = 10  # each has its own memory for activations and gradients
 
@@ -38,10 +38,10 @@ class PlainPath:
     def __init__(self, model: Model, optimizer: RowOptimizer, dtype: torch.dtype) -> None:
         self._model, self._optimizer, self._dtype = model, optimizer, dtype
 
-    def prepare(self, step: Step) -> list[Share]:
+    def prepare(self, step: Step) -> list[MicroBatch]:
         return [to_device(share, self._model.device) for share in step.shares]
 
-    def compute(self, share: Share) -> Gradients:
+    def compute(self, share: MicroBatch) -> Gradients:
         return compute_gradients(self._model, share, self._dtype, self._optimizer.loss_scale.value)
 
     def update(self, gradients: Gradients) -> None:

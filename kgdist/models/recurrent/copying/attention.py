@@ -13,10 +13,10 @@ from torch.nn.functional import embedding, pad
 
 from kgdist.config import ModelConfig
 from kgdist.data.tokenizer import PAD
-from kgdist.models.copying.batch import ROLES, CopyingBatch, Side
-from kgdist.models.copying.coverage import Coverage, cue_count
 from kgdist.models.dropout import Dropout
-from kgdist.models.recurrent import IMPOSSIBLE, GRUStack
+from kgdist.models.recurrent.copying.batch import ROLES, CopyingBatch, Side
+from kgdist.models.recurrent.copying.coverage import Coverage, cue_count
+from kgdist.models.recurrent.network import IMPOSSIBLE, GRUStack
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kgdist.config import TrainConfig
-from kgdist.training.gradients import Gradient, Gradients
+from kgdist.training.engines.recurrent.gradients import Gradient, Gradients
 
 _CPU_ELEMENTS_AT_ONCE = 1 << 18  # so many stay in cache through all of Adam's passes
 

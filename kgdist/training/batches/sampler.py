@@ -14,8 +14,8 @@ from kgdist.data.streams import Stream
 from kgdist.data.tokenizer import EOS
 from kgdist.models.batch import Sample, indices
 from kgdist.models.protocol import Batch, Model, Rows
-from kgdist.training.augmentation import Augmenter
-from kgdist.training.schedule import draw_tasks, sample_vocabulary
+from kgdist.training.batches.augmentation import Augmenter
+from kgdist.training.batches.tasks import draw_tasks, sample_vocabulary
 
 # A global batch with more examples than one for so many words names much of the vocabulary. Finding out which
 # words would cost a rank more time than reducing the tables whole.
@@ -24,7 +24,7 @@ _COUNTED_EXAMPLES = 16_000
 
 
 @dataclass(frozen=True)
-class Share:
+class MicroBatch:
     """What one forward and backward pass needs.
 
     When a batch has several shares, a table's gradient is laid out by the rows of the global batch, or by all of its
@@ -43,7 +43,7 @@ class Step:
     mix: Mix
     grounded: bool  # whether any example of the global batch has facts
     tokens: int  # target tokens of the global batch; a row that is taught to decline counts with its own
-    shares: list[Share]  # this rank's, one for each accumulation
+    shares: list[MicroBatch]  # this rank's, one for each accumulation
 
 
 def first_targets(stream: Stream) -> Ragged:
@@ -57,7 +57,7 @@ def target_counts(streams: list[Stream], vocabulary: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Dealer:
+class BatchSampler:
     """Deals each global batch out, by target length and in turn, so that no rank waits long for another."""
 
     model: Model
@@ -106,7 +106,7 @@ class Dealer:
         if passes > 1 and model.table_rows(batches[0]) and config.batch_size * _WORDS_PER_EXAMPLE <= model.vocabulary:
             global_rows = model.table_rows(model.lay_out(read(np.arange(len(lengths))), grounded, sample))
         shares = [
-            Share(batch, torch.tensor(tokens), global_rows, self._places(batch, global_rows) if passes > 1 else {})
+            MicroBatch(batch, torch.tensor(tokens), global_rows, self._places(batch, global_rows) if passes > 1 else {})
             for batch in batches
         ]
         return Step(number, stream.mix, grounded, tokens, shares)

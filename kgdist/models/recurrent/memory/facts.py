@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from kgdist.kernels.bags import bags_of_words
-from kgdist.models.memory.batch import Bags
+from kgdist.models.recurrent.memory.batch import Bags
 
 
 class FactsEncoder(nn.Module):

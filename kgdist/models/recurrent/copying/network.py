@@ -9,11 +9,11 @@ from torch import Tensor
 from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples
 from kgdist.models.batch import Sample
-from kgdist.models.copying.attention import Copier, FactReader, Queries, TokenMemory
-from kgdist.models.copying.batch import CopyingBatch, lay_out
-from kgdist.models.copying.coverage import Coverage
 from kgdist.models.protocol import Prediction, Rows
-from kgdist.models.recurrent import IMPOSSIBLE, DecoderStates, RecurrentModel
+from kgdist.models.recurrent.copying.attention import Copier, FactReader, Queries, TokenMemory
+from kgdist.models.recurrent.copying.batch import CopyingBatch, lay_out
+from kgdist.models.recurrent.copying.coverage import Coverage
+from kgdist.models.recurrent.network import IMPOSSIBLE, DecoderStates, RecurrentModel
 
 
 class CopyingDecoder:

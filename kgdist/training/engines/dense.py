@@ -15,12 +15,12 @@ from kgdist.config import TrainConfig
 from kgdist.errors import KgdistError
 from kgdist.kernels.forms import DTYPES
 from kgdist.models.protocol import Model
-from kgdist.training.deepspeed_config import DeepSpeedFile
-from kgdist.training.engine import Engine
-from kgdist.training.gradients import Gradient, Gradients, share_loss
-from kgdist.training.optimizer import LossScale, RowOptimizer
-from kgdist.training.paths import PlainPath
-from kgdist.training.shares import Dealer, Share
+from kgdist.training.batches.sampler import BatchSampler, MicroBatch
+from kgdist.training.engines.deepspeed_config import DeepSpeedFile
+from kgdist.training.engines.optimizer import LossScale, RowOptimizer
+from kgdist.training.engines.protocol import Engine
+from kgdist.training.engines.recurrent.gradients import Gradient, Gradients, share_loss
+from kgdist.training.engines.recurrent.paths import PlainPath
 
 _PART, _MOMENTS = "part", ("mean", "square")
 _BUCKET_ELEMENTS = 25_000_000  # DeepSpeed's 500 million would hold a small model's gradients whole, and save nothing
@@ -90,20 +90,20 @@ class _Loss(nn.Module):
         super().__init__()
         self.model, self._dtype = model, dtype
 
-    def forward(self, share: Share) -> Tensor:
+    def forward(self, share: MicroBatch) -> Tensor:
         return share_loss(self.model, share, {}, self._dtype)
 
 
 class ZeroEngine(Engine):
     optimizer: PartOptimizer
 
-    def __init__(self, dealer: Dealer, group: Group, users: DeepSpeedFile) -> None:
-        if not dealer.model.can_partition:
+    def __init__(self, sampler: BatchSampler, group: Group, users: DeepSpeedFile) -> None:
+        if not sampler.model.can_partition:
             raise KgdistError(
                 f"{users.path}: zero_optimization.stage is {users.zero_stage}, but the GRU models run at ZeRO stage 0: "
                 "they train their tables by row, and fit any card. Stages 1 and 2 are for model.backbone"
             )
-        super().__init__(dealer, group, users)
+        super().__init__(sampler, group, users)
         for table in self.model.modules():
             if isinstance(table, nn.Embedding):
                 table.sparse = False  # ZeRO takes only dense gradients
@@ -111,7 +111,7 @@ class ZeroEngine(Engine):
         settings = {
             "zero_optimization": buckets | users.zero,
             "zero_allow_untested_optimizer": True,
-            "gradient_accumulation_steps": dealer.config.accumulation,
+            "gradient_accumulation_steps": sampler.config.accumulation,
             "communication_data_type": users.exchange_precision,
         }
         self._start_deepspeed(_Loss(self.model, DTYPES[self.precision]), settings)
@@ -119,14 +119,14 @@ class ZeroEngine(Engine):
         # By either check DeepSpeed would skip a step itself. kgdist's optimizer must see it, to lower the loss scale.
         zero.check_grad_overflow = zero.compute_grad_norm = False
         [flat], [part] = zero.bit16_groups_flat, zero.single_partition_of_fp32_groups
-        self.optimizer = PartOptimizer(self.model, flat, part, group, dealer.config, self._loss_scale)
+        self.optimizer = PartOptimizer(self.model, flat, part, group, sampler.config, self._loss_scale)
         self.path = PlainPath(self.model, self.optimizer, DTYPES[self.precision])
         self.path_note, self._has_stepped = f"the plain path, at ZeRO stage {users.zero_stage}", False
 
     def _update(self) -> None:
         self.optimizer.move_part()
 
-    def _step(self, shares: Sequence[Share], flags: Tensor) -> Tensor:
+    def _step(self, shares: Sequence[MicroBatch], flags: Tensor) -> Tensor:
         if not self._has_stepped:  # a checkpoint or a warm start may have replaced the weights
             self._engine.optimizer.refresh_fp32_params()
             self._has_stepped = True

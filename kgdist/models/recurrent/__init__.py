@@ -1,0 +1,1 @@
+"""The GRU families, and what they share."""
