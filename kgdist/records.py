@@ -1,6 +1,6 @@
 """The rows that users bring and get back."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
@@ -77,16 +77,49 @@ class Fact(Struct, frozen=True, omit_defaults=True, gc=False):
     entity: str
     text: str
     aliases: tuple[str, ...] = ()
+    source: str = ""  # such as `docs/a.md, line 12`
+    heading: int = 0  # how many characters at the start of `text` are its headings, or a FAQ entry's first question
+    lead: int = 0  # how many after those are a lead-in, without which the rest would mislead
+    questions: tuple[str, ...] = ()  # all wordings of a FAQ entry, whose answer is `text[heading:]`
+
+
+def as_heading(text: str) -> str:
+    """With what parts it from the words that follow."""
+    return text and text + (" " if text[-1] in ".:?!…。：？！؟" else ": ")
 
 
 class RawFact(Struct, gc=False):
-    text: str | None
+    """A text, or a question with its answer. Fields that users also keep for other ends may hold anything."""
+
+    text: str | UnsetType | None = UNSET
     entity: RawName | None = None
     aliases: RawName | list[RawName | None] | None = None
+    source: Any = None
+    url: Any = None
+    question: Any = UNSET
+    answer: Any = UNSET
 
-    def clean(self) -> Fact:
+    def __post_init__(self) -> None:
+        if self.text is UNSET and UNSET in (self.question, self.answer):
+            raise ValueError("Object missing required field `text`, or else `question` and `answer`")
+        if self.text is UNSET and not all(
+            isinstance(one, RawName | None) for one in (*_as_list(self.question), self.answer)
+        ):
+            raise ValueError("`question` must be a text or a list of texts, and `answer` a text")
+
+    def clean(self, place: str = "") -> Fact:
+        """`place` is the source of a row that names none."""
+        entity = "" if self.entity is None else _name(self.entity)
         aliases = () if self.aliases is None else tuple(map(_name, _as_list(self.aliases)))
-        return Fact("" if self.entity is None else _name(self.entity), (self.text or "").strip(), aliases)
+        if self.source or self.url:
+            named = (_name(one) for one in (self.source, self.url) if isinstance(one, RawName))
+            place = next(filter(None, named), place)
+        if self.text is not UNSET:
+            return Fact(entity, (self.text or "").strip(), aliases, place)
+        questions = tuple(filter(None, (" ".join(str(one).split()) for one in _as_list(self.question))))
+        answer = "" if self.answer is None else str(self.answer).strip()
+        heading = as_heading(questions[0]) if questions and answer else ""
+        return Fact(entity, heading + answer, aliases, place, len(heading), questions=questions)
 
 
 class Reply(Struct, kw_only=True, omit_defaults=True):

@@ -8,7 +8,7 @@ from typing import Any
 from kgdist.compression import inner_suffix
 from kgdist.errors import KgdistError
 from kgdist.inputs import sources
-from kgdist.records import Fact
+from kgdist.records import Fact, as_heading
 
 _SUFFIXES = (".md", ".markdown", ".txt")
 _FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.DOTALL)
@@ -36,30 +36,36 @@ def _text_of(token: Any) -> str:
     return re.sub("<[^<>]*>", " ", token.content) if token.type == "html_block" else token.content
 
 
-def _markdown_blocks(text: str) -> Iterator[str]:
-    """Each under its nearest heading, which in a FAQ is the question that it answers."""
+def _markdown_blocks(text: str) -> Iterator[tuple[int, str, str]]:
     from markdown_it import MarkdownIt
 
-    heading, columns, cells, opened = "", list[str](), list[str](), ""
-    for token in MarkdownIt().enable("table").parse(_FRONT_MATTER.sub("", text)):
-        content = _text_of(token)
+    headings, columns, cells, opened, line = dict[str, str](), list[str](), list[str](), "", 1
+    text = _FRONT_MATTER.sub(lambda found: "\n" * found[0].count("\n"), text)
+    for token in MarkdownIt().enable("table").parse(text):
+        content, line = _text_of(token), token.map[0] + 1 if token.map else line
         if token.type == "tr_close":
             content, cells = ", ".join(f"{name}: {cell}" for name, cell in zip(columns, cells) if cell), []
         if token.type == "table_open":
             columns = []
+        elif token.type == "heading_open":
+            headings = {tag: title for tag, title in headings.items() if tag < token.tag} | {token.tag: ""}
         elif opened == "heading_open":
-            heading = content.strip()
+            headings[max(headings)] = content.strip()
         elif opened in ("th_open", "td_open"):
             (columns if opened == "th_open" else cells).append(content)
         elif content.strip():
-            yield f"{heading}{':' * heading[-1:].isalnum()} {content}"
+            yield line, as_heading(" > ".join(headings.values())), content
         opened = token.type
 
 
 def document_facts(path: Path, encoding: str) -> Iterator[Fact]:
     text = "\n".join(line for _, line in sources.lines(path, encoding))
     if inner_suffix(path) == ".txt":  # lines that each end a sentence are a list; others are a wrapped paragraph
-        blocks: Iterator[str] = iter(re.split(r"\n\s*\n|(?<=[.!。！])[ \t]*\n(?=\s*[^\sa-z])", text))
-    else:
-        blocks = _markdown_blocks(text)
-    return (Fact("", " ".join(block.split())) for block in blocks if block.strip())
+        line = 1
+        for block in re.split(r"(\n\s*\n|(?<=[.!。！])[ \t]*\n(?=\s*[^\sa-z]))", text):
+            if block.strip():
+                yield Fact("", " ".join(block.split()), (), f"{path}, line {line}")
+            line += block.count("\n")
+        return
+    for line, heading, block in _markdown_blocks(text):
+        yield Fact("", heading + " ".join(block.split()), (), f"{path}, line {line}", len(heading))

@@ -20,6 +20,9 @@ EXTENSIONS = (".csv", ".tsv", ".xlsx", ".parquet")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
 _LIST_FIELDS = ("context", "references", "entities", "facts", "gold_facts", "aliases")
+_FAQ = ("question", "answer")
+_OTHER_LABELS = {other: name for name, other in OTHER_NAMES.items()}
+_OTHER_LABELS |= {other: name for name in _FAQ for other in (f"{name}s", name[0])}
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -35,21 +38,24 @@ class _Layout:
         self.path = path
         mapped = {name: config.columns.get(name, name) for name in names}
         self.wanted = {name: [column] if isinstance(column, str) else list(column) for name, column in mapped.items()}
-        self.required = [column for name in required for column in self.wanted[name]]
+        choices = [required, _FAQ] if set(_FAQ) <= set(names) else [required]
+        self.required = [[column for name in choice for column in self.wanted[name]] for choice in choices]
         self.asked = {name for name in names if name in config.columns}
 
     def _labels(self, header: Sequence[str]) -> list[str]:
         labels = list(map(_label, header))
-        ours = {other: name for name, other in OTHER_NAMES.items() if name not in labels and name not in self.asked}
+        ours = {other: name for other, name in _OTHER_LABELS.items() if name not in (*labels, *self.asked)}
         named = {_label(column) for name in self.asked for column in self.wanted[name]}
         return [label if label in named else ours.get(label, label) for label in labels]
 
     def fits(self, header: Sequence[str]) -> bool:
-        return set(map(_label, self.required)) <= set(self._labels(header))
+        labels = set(self._labels(header))
+        return any(labels.issuperset(map(_label, columns)) for columns in self.required)
 
     def refuse(self, found: str) -> KgdistError:
+        columns = " or ".join(map(", ".join, self.required))
         return KgdistError(
-            f"{self.path} has no header with the columns {', '.join(self.required)} (it starts: {found[:200]}); "
+            f"{self.path} has no header with the columns {columns} (it starts: {found[:200]}); "
             "name yours with --set reader.columns.FIELD=COLUMN"
         )
 
@@ -128,7 +134,7 @@ def _delimited(layout: _Layout, config: ReaderConfig) -> Rows:
     )
     number = skipped + 1
     try:
-        for cells in reader:
+        for row, cells in enumerate(reader, skipped + 1):
             where = f"{path}, line {number}"
             if config.quotes is None and _may_be_several_rows(record, separator, header):
                 raise KgdistError(
@@ -139,7 +145,10 @@ def _delimited(layout: _Layout, config: ReaderConfig) -> Rows:
             if "".join(cells).strip() and cells != header:  # joined files repeat their header
                 if len(cells) < width or "".join(cells[max(width, len(header)) :]).strip():
                     raise KgdistError(f"{where} has {len(cells)} cells, but the header has {width}")
-                yield number, _fields(cells, positions, where)
+                fields = _fields(cells, positions, where)
+                if "source" in layout.wanted and not (fields.get("source") or fields.get("url")):
+                    fields["source"] = f"{path}, row {row}"  # as a spreadsheet counts, however many lines a cell has
+                yield number, fields
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise KgdistError(

@@ -40,7 +40,7 @@ def index_facts(
     if not all(map(Path.is_file, paths)) or sum(path.stat().st_size for path in paths) < least:
         return built()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kgdist"
-    contents = [(path.suffixes, files.checksum(path)) for path in paths]
+    contents = [(os.fsencode(path), files.checksum(path)) for path in paths]
     folder = cache / files.fingerprint([__version__, contents, knowledge, reader, model])
     if (folder / "digest").is_file() and (folder / "digest").read_bytes() == _digest(folder).encode():
         return FactIndex.load(folder, knowledge)

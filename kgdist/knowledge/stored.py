@@ -1,6 +1,6 @@
 """Dataclasses of arrays and JSON values, a file for each field."""
 
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,4 +27,6 @@ class Stored:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(**{field.name: load_value(folder, field.name) for field in fields(cls)})
+        """An array with a default may be absent: earlier releases did not write it."""
+        stored = (one for one in fields(cls) if one.default_factory is MISSING or (folder / f"{one.name}.npy").exists())
+        return cls(**{field.name: load_value(folder, field.name) for field in stored})

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from kgdist import files
 from kgdist.config import Corpus, TokenizerConfig
-from kgdist.data.dataset import MANIFEST, SHEET, InputReport, Manifest, StoredFile
+from kgdist.data.dataset import FACTS, MANIFEST, SHEET, InputReport, Manifest, StoredFile
 from kgdist.errors import KgdistError
+from kgdist.knowledge.store import SOURCE_FILES
 from kgdist.preparing import selection, stages
 from kgdist.preparing.holdout import REASONS, TRAINING_INPUTS, Fate
 from kgdist.preparing.stages import CONVERSATIONS, CORPUS_OF, Encoded, Piece, SplitPiece, Workspace
@@ -77,13 +78,15 @@ def write_manifest(
         for path in sorted(out.rglob("*"))
         if path.is_file() and path != out / MANIFEST
     }
+    # The same facts are the same data, whatever their files were called.
+    content = {name: file for name, file in stored.items() if not name.startswith(f"{FACTS}/{SOURCE_FILES}")}
     holdout: str = config.holdout.method
     if holdout == "informative":
         holdout += ", by judges' answers" if config.paths.answers else ", by scores alone (no judges)"
     if config.paths.dev and config.paths.test and holdout != "unseen":
         holdout = "given files"
     manifest = Manifest(
-        fingerprint=files.fingerprint([stored, tokenizer]),
+        fingerprint=files.fingerprint([content, tokenizer]),
         edition=config.edition,
         recipe=recipe,
         tokenizer=tokenizer,

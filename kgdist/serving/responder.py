@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from kgdist.cluster.device import claim_device
 from kgdist.cluster.identity import Identity
@@ -15,6 +15,7 @@ from kgdist.data.examples import encode_rows
 from kgdist.decoding.search import Searcher
 from kgdist.files import fingerprint
 from kgdist.inputs.json_rows import converted
+from kgdist.inputs.readers import given_facts
 from kgdist.knowledge.fact_cache import index_facts
 from kgdist.knowledge.grounding import Grounder, Subjects
 from kgdist.knowledge.index import FactIndex
@@ -22,7 +23,7 @@ from kgdist.knowledge.store import FactStore, build_store
 from kgdist.models.export import load_export
 from kgdist.models.scoring import score_examples
 from kgdist.progress import notice
-from kgdist.records import Conversation, Fact, RawConversation, RawFact, Reply
+from kgdist.records import Conversation, Fact, RawConversation, Reply
 from kgdist.reranking.generation import n_best_row, with_reverse_scores
 from kgdist.reranking.rerank import Weights, read_weights, reply_of
 from kgdist.settings import as_tree, build_config
@@ -110,8 +111,7 @@ class Responder:
         given: list[Any] = [facts] if isinstance(facts, str | Path) else list(facts)
         knowledge, tokenizer = self.config.knowledge, self.export.tokenizer
         if all(isinstance(fact, Fact) for fact in given):
-            rows = (converted(well_formed(asdict(fact)), RawFact, "a fact").clean() for fact in given)
-            index = self._index(build_store(rows, knowledge))
+            index = self._index(build_store(given_facts(given), knowledge))
         elif len(given) == 1 and (Path(given[0]) / MANIFEST).is_file():
             index = self._prepared_index(Dataset(given[0]))
         else:

@@ -18,7 +18,7 @@ from kgdist.errors import KgdistError
 from kgdist.inputs.cells import as_list
 from kgdist.inputs.importers.convert import convert
 from kgdist.inputs.readers import RawExchange, chunks, read_facts, read_replies
-from kgdist.records import Conversation, Fact
+from kgdist.records import Conversation
 from kgdist.settings import build_config
 from tests.helpers import kgdist, read_rows, refused
 
@@ -195,9 +195,10 @@ def test_a_folder_of_documents_is_facts_of_no_entity(tmp_path):
     )
     (tmp_path / "inner/b.TXT").write_text("A wrapped\nparagraph.\n\nOne fact.\nAnother fact.\n")
     (tmp_path / "c.png").write_bytes(b"\x89")
-    texts = ["Shipping: It costs $5, by post.", "Can I return it? Yes.", "Can I return it? Size: S, Price: $9"]
+    texts = ["Shipping: It costs $5, by post.", "Shipping > Can I return it? Yes."]
+    texts += ["Shipping > Can I return it? Size: S, Price: $9"]
     texts += ["A wrapped paragraph.", "One fact.", "Another fact."]
-    assert list(read_facts([tmp_path])) == [Fact("", text) for text in texts]
+    assert [fact.text for fact in read_facts([tmp_path])] == texts
 
 
 def test_errors_print_no_control_codes(tmp_path):
