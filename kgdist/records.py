@@ -64,7 +64,7 @@ class RawConversation(Struct, gc=False):
             None if self.author is None else _name(self.author),
             None if self.references is None else _as_list(self.references),
             None if self.entities is None else [_name(name) for name in _as_list(self.entities)],
-            None if self.facts is None else [fact for fact in _as_list(self.facts) if fact.strip()],
+            None if self.facts in (None, "") else [fact for fact in _as_list(self.facts) if fact.strip()],
             gold_facts=None
             if self.gold_facts is None
             else [fact for fact in _as_list(self.gold_facts) if fact.strip()],
@@ -132,6 +132,8 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     declined: bool = field(default_factory=bool)  # unlike a plain default, it is always written
     references: list[str] = []
     entities: list[str] = []
+    fact_entities: list[str] = []  # whose each fact is, where the model was told
+    cut_short: bool = False  # by the search's limit on its length
 
 
 class RawReply(Struct):

@@ -17,6 +17,7 @@ _NUMBER = re.compile(r"\d+(?:[-.,:]\d+)*")
 _TOKEN = regex.compile(
     rf"(?V1){UNSPACED_CHARACTER}|\d+(?:[-.,:]\d+)+|[@#]?{SPACED_LETTER}+(?:['’]{SPACED_LETTER}+)*|\X"
 )
+_CHARACTER = regex.compile(r"\X")
 _ASCII_TERM = re.compile(r"\w\w+")
 _TERM = regex.compile(rf"(?V1){SPACED_LETTER}{{2,}}")
 # A full stop ends no sentence after an initial, a title or the like, or before a number ("Tel. 555", "approx. $8").
@@ -63,6 +64,11 @@ def count_words(text: str) -> int:
 def split_punctuation(word: str) -> list[str]:
     """`pizza!` gives `pizza` and `!`. Contractions, handles and numbers stay whole."""
     return _TOKEN.findall(word)
+
+
+def character_ends(text: str) -> list[int]:
+    """Where each character ends, as a reader counts them: with its accents, and an emoji with all its parts."""
+    return [found.end() for found in _CHARACTER.finditer(text)]
 
 
 def terms(text: str) -> list[str]:

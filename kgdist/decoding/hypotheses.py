@@ -27,7 +27,7 @@ class Hypotheses:
         with using(None):  # the encoder runs once, in fp32
             self._decoder = model.start_decoding(examples)
             contrasts = config.contrast and model.reads_facts and len(examples.facts)
-            self._blind = model.start_decoding(examples.without_facts()) if contrasts else None
+            self._no_facts_decoder = model.start_decoding(examples.without_facts()) if contrasts else None
         self._scorer, self._absent = Scorer(vocabulary.layer), vocabulary.absent
         self._rules, self._by_length = RuleState.start(len(examples), device), by_length
         self._last = torch.full((len(examples), 1), BOS, device=device)
@@ -36,9 +36,13 @@ class Hypotheses:
         self.sources = torch.arange(len(examples), device=device)  # [B]
         self.tokens = torch.zeros(len(examples), 1, config.max_tokens, dtype=torch.int32, device=device)
         self.text_hashes = torch.zeros_like(self._last)  # [B, K]; the same for all spellings of a text
-        self.contrasts = bool(contrasts)
         # [B, K]: what the contrast has added to each one's score, and would have if it ended now
         self._gained = self.gained_at_end = torch.zeros_like(self._last, dtype=torch.float32)
+
+    @property
+    def contrasts(self) -> bool:
+        """Whether this is context-aware decoding: a second decoder reads the same sources without their facts."""
+        return self._no_facts_decoder is not None
 
     def _predict(self, decoder: Decoder) -> Prediction:
         dtype = self.vocabulary.layer.weight.dtype
@@ -46,7 +50,7 @@ class Hypotheses:
         with torch.autocast(self._last.device.type, dtype if half_on_gpu else None, half_on_gpu):
             return decoder.step(self.vocabulary.ids[self._last])
 
-    def _blind_log_probs(self, decoder: Decoder, allowed: Tensor) -> Tensor:
+    def _log_probs(self, decoder: Decoder, allowed: Tensor) -> Tensor:
         """[B, K, size], before the rules."""
         prediction, found = self._predict(decoder), []
 
@@ -62,21 +66,21 @@ class Hypotheses:
         """Log-probabilities under the rules and any contrast, and those of ending here [B, K], or -inf."""
         config, prediction = self._config, self._predict(self._decoder)
         allowed = self._rules.allowed(self._by_length[min(config.max_tokens - self.steps, len(self._by_length) - 1)])
-        blind = self._blind_log_probs(self._blind, allowed) if self._blind else None
+        without_facts = self._log_probs(self._no_facts_decoder, allowed) if self._no_facts_decoder else None
         may_repeat = 0 < config.block_ngrams <= self.steps
 
         def revise(logits: Tensor, offsets: Tensor) -> None:
             if prediction.revise:
                 prediction.revise(logits, offsets, self.vocabulary.places)
-            if blind is not None:
-                self._gains = contrast_gains(logits + offsets[..., None], blind, config.contrast)
+            if without_facts is not None:
+                self._gains = contrast_gains(logits + offsets[..., None], without_facts, config.contrast)
                 self._gains[..., DECLINE] = 0  # whether to decline is the model's own affair
                 self.gained_at_end = self._gained + self._gains[..., EOS]
                 logits += self._gains
             if may_repeat:
                 block_repeats(logits, self.tokens[..., : self.steps], config.block_ngrams)
 
-        revises = prediction.revise or may_repeat or self._blind
+        revises = prediction.revise or may_repeat or self._no_facts_decoder
         scores = self._scorer(prediction.hidden, allowed, self._absent, revise if revises else None)
         if not self.steps:
             self.declining = (scores.specials[..., DECLINE] + scores.offsets)[:, 0].exp()  # [all sources]
@@ -92,8 +96,8 @@ class Hypotheses:
             self._absent = None if self._absent is None else self._absent[:, kept]
         self._decoder.reorder(kept, parents)
         chosen = kept[:, None], parents
-        if self._blind:
-            self._blind.reorder(kept, parents)
+        if self._no_facts_decoder:
+            self._no_facts_decoder.reorder(kept, parents)
             self._gained = self._gained[chosen] + self._gains[(*chosen, tokens)]
         self._rules = self._rules.after(chosen, self.vocabulary.rules[:, tokens])
         factor, term = self.vocabulary.spellings[:, tokens].unbind()

@@ -96,6 +96,12 @@ class Searcher:
                 yield from waiting
         yield from waiting
 
+    def is_at_limit(self, reply: Finished) -> bool:
+        """Whether it had no room left for another word, or for another character like its last."""
+        needed = len(reply.text[-1:].encode()) if reply.tokens[-1] in self._tokenizer.fragments else 1
+        config = self._config
+        return len(reply.text.split()) == config.max_length or len(reply.tokens) + needed > config.max_tokens
+
     @contextmanager
     def _searching(self) -> Iterator[None]:
         with torch.inference_mode(), using(self._form), without_tf32(self._model.device):

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from kgdist.config import KnowledgeConfig
 from kgdist.knowledge.index import FactIndex
-from kgdist.knowledge.linking import Linker, Mention
+from kgdist.knowledge.linking import Linker, Mention, entities_of
 from kgdist.knowledge.pieces import cut_to_fit
 from kgdist.knowledge.retrieval import Ranking
 from kgdist.knowledge.store import FactStore
-from kgdist.knowledge.words import language_of, visible
+from kgdist.knowledge.words import language_of
 from kgdist.records import Conversation
 from kgdist.text import entity_key, sentences
 
@@ -48,7 +48,7 @@ class Subjects:
         else:
             turns = row.context[:1] if self.config.turns == "first" else row.context
             mentions = [mention for turn in turns for mention in self.linker.mentions(turn)]
-        return list(dict.fromkeys(entity for mention in reversed(mentions) for entity in mention.entities))
+        return entities_of(reversed(mentions))
 
     def _is_told_of(self, mention: Mention, subject: Mention) -> bool:
         """Whether the subject's own facts have that name: a street in its address, say."""
@@ -74,11 +74,7 @@ class Subjects:
 
     def without_names(self, turn: str, entities: Collection[int]) -> str:
         """A name would otherwise favour the facts that repeat it over those on what is asked."""
-        text = visible(turn)
-        for mention in reversed(self.linker.mentions(text)) if entities else ():
-            if any(entity in entities for entity in mention.entities):
-                text = text[: mention.start] + text[mention.end :]
-        return text
+        return self.linker.without(turn, entities)
 
 
 class Grounder:

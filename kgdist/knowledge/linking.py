@@ -17,7 +17,7 @@ Spellings = dict[str, list[int]]  # the entities of one name, by how it is writt
 
 @dataclass(frozen=True)
 class Mention:
-    entities: list[int]
+    entities: list[int]  # a turn's mentions of one name share this list, which for a chain is long
     start: int  # in the turn's visible text
     end: int
     is_capitalised: bool
@@ -36,10 +36,20 @@ class _Turn:
         self.text = visible(text)
         self.written: list[str] = word_pattern(self.text).findall(self.text)
         self.keys = list(map(key_of, self.written))
+        self.is_shouted = self.text.isupper()
+        self.entities: dict[tuple[str, ...], list[int]] = {}  # of the spellings that it has mentioned
 
     @functools.cached_property
     def places(self) -> list[Any]:
         return list(word_pattern(self.text).finditer(self.text))
+
+    @functools.cached_property
+    def title_starts(self) -> list[int]:
+        """For each word, where the capitalised words that lead up to it begin."""
+        starts = [0]
+        for place, word in enumerate(self.written[:-1], 1):
+            starts.append(starts[-1] if word.istitle() and self.before(place) == " " else place)
+        return starts
 
     def stems(self, place: int) -> list[str]:
         """A name's last word counts as it stands (Joe's), or without its ending (Sino's, or a Korean particle)."""
@@ -61,6 +71,12 @@ class _Turn:
 def handle_of(name: str) -> str:
     """`Joe's Pizza`, `@JoesPizza` and `#joes_pizza` all give `joespizza`."""
     return "".join(keys_of(name))
+
+
+def entities_of(mentions: Iterable[Mention]) -> list[int]:
+    """Each once, in the order of the mentions."""
+    lists = {id(mention.entities): mention.entities for mention in mentions}
+    return list(dict.fromkeys(itertools.chain.from_iterable(lists.values())))
 
 
 class Linker:
@@ -97,6 +113,17 @@ class Linker:
     def knows_handle(self, name: str) -> bool:
         return handle_of(name) in self._handles
 
+    def without(self, turn: str, entities: Collection[int]) -> str:
+        """A turn's visible text, without its mentions of these entities."""
+        text, kept, start, is_meant = visible(turn), [], 0, dict[int, bool]()
+        for mention in self.mentions(text) if entities else ():
+            if (key := id(mention.entities)) not in is_meant:
+                is_meant[key] = any(entity in entities for entity in mention.entities)
+            if is_meant[key]:
+                kept.append(text[start : mention.start])
+                start = mention.end
+        return "".join(kept) + text[start:]
+
     def _exact_matches(self, turn: _Turn) -> Iterator[_Match]:
         keys = turn.keys
         for start, word in enumerate(turn.written):
@@ -128,9 +155,7 @@ class Linker:
         """As Boulevard does in "20 Stevens Creek Boulevard"."""
         if not self._forgiving or match.stop - match.start > 1:
             return False
-        start = match.start
-        while start and turn.written[start - 1].istitle() and turn.before(start) == " ":
-            start -= 1
+        start = turn.title_starts[match.start]
         return 0 < start < match.start and turn.keys[start - 1].isdecimal() and turn.before(start) == " "
 
     def _is_meant_as_name(self, turn: _Turn, match: _Match) -> bool:
@@ -145,7 +170,7 @@ class Linker:
         if turn.written[match.start][0] in "@#" or is_named or is_quoted or has_signs:
             return True
         capitals = [n for n in content or range(match.start, match.stop) if turn.written[n][0].isupper()]
-        if not capitals or turn.text.isupper() or turn.written[capitals[-1]] == "I":
+        if not capitals or turn.is_shouted or turn.written[capitals[-1]] == "I":
             return False
         is_subject = match.stop < len(turn.keys) and turn.keys[match.stop] in _VERBS
         return not turn.opens_sentence(capitals[-1]) or (bool(content) and is_subject)
@@ -156,8 +181,9 @@ class Linker:
         if len(chosen) > 1:  # C, C++ and C#: the longest that is written there wins
             written = [one for one in chosen if _is_written_at(one, turn.text, start)]
             chosen = [max(written, key=len)] if written else chosen
-        entities = [entity for spelling in chosen for entity in match.spellings[spelling]]
-        return Mention(entities, start, end, turn.written[match.start][0].isupper())
+        if (key := tuple(chosen)) not in turn.entities:
+            turn.entities[key] = [entity for spelling in chosen for entity in match.spellings[spelling]]
+        return Mention(turn.entities[key], start, end, turn.written[match.start][0].isupper())
 
     def _find(self, text: str) -> list[Mention]:
         turn = _Turn(text)
@@ -174,5 +200,5 @@ class Linker:
 
 def _is_written_at(spelling: str, text: str, first_word: int) -> bool:
     lead = len(spelling) - len(spelling.lstrip(".+*!¡¿(@#"))
-    there = text[max(first_word - lead, 0) :][: 2 * len(spelling)]
-    return " ".join(there.casefold().split()).startswith(spelling)
+    start = max(first_word - lead, 0)
+    return " ".join(text[start : start + 2 * len(spelling)].casefold().split()).startswith(spelling)

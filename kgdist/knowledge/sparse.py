@@ -146,7 +146,7 @@ class SparseRetriever:
     def score(self, query: Query, texts: Sequence[str]) -> np.ndarray:
         idf, vectors = _own_vectors(tuple(texts), self._terms)
         asked = {term: count * idf[term] for term, count in query.counts.items() if term in idf}
-        return np.array([sum(weight * vector.get(term, 0) for term, weight in asked.items()) for vector in vectors])
+        return np.array([math.fsum(asked[term] * own[term] for term in own if term in asked) for own in vectors])
 
     def search(self, query: Query, spans: Sequence[range], k: int) -> Ranking:
         postings, edges = self._postings, bounds(spans)

@@ -26,6 +26,7 @@ from kgdist.progress import notice
 from kgdist.records import Conversation, Fact, RawConversation, Reply
 from kgdist.reranking.generation import n_best_row, with_reverse_scores
 from kgdist.reranking.rerank import Weights, read_weights, reply_of
+from kgdist.serving import tokens
 from kgdist.settings import as_tree, build_config
 from kgdist.text import well_formed
 
@@ -136,15 +137,28 @@ class Responder:
     def _ground(self, rows: Sequence[Conversation]) -> list[Conversation]:
         if not all(self._fits(fact) for row in rows for fact in row.facts or ()):
             self._note_cutting()
-        return self._grounder.ground_all(rows)
+        pairs = zip(rows, self._grounder.ground_all(rows))
+        return [replace(found, facts=[], fact_entities=None) if row.facts == [] else found for row, found in pairs]
 
     def _answer(self, grounded: Sequence[Conversation]) -> Iterator[tuple[Reply, float]]:
         decode, reranks = self.config.decode, self._weights.lambda_ or self._weights.gamma
-        found = self._searcher.search(grounded, None if reranks else 1)
+        found = list(self._searcher.search(grounded, None if reranks else 1))
         lists: Iterator[Any] = map(n_best_row, grounded, found, itertools.repeat(decode.decline_above))
-        for row in with_reverse_scores(self._reverse, lists) if self._reverse else lists:
-            best = self._weights.choose(row)
-            yield reply_of(row, best, decode.fallback), best.log_prob
+        lists = with_reverse_scores(self._reverse, lists) if self._reverse else lists
+        for given, own, row in zip(grounded, found, lists):
+            reply = reply_of(row, best := self._weights.choose(row), decode.fallback)
+            reply.fact_entities = given.fact_entities or []
+            reply.cut_short = any(one.text == reply.reply and self._searcher.is_at_limit(one) for one in own)
+            yield reply, best.log_prob
+
+    def count_tokens(self, text: str) -> int:
+        return tokens.count_tokens(self.export, text)
+
+    def first_tokens(self, text: str, count: int) -> str:
+        return tokens.first_tokens(self.export, text, count)
+
+    def prompt_tokens(self, reply: Reply) -> int:
+        return tokens.prompt_tokens(self.export, reply)
 
     def replies(self, rows: Iterable[Conversation]) -> Iterator[Reply]:
         """A reply to each row, in order, searched in batches. A row without an id gets its number."""
