@@ -85,7 +85,7 @@ class Hypotheses:
         if not self.steps:
             self.declining = (scores.specials[..., DECLINE] + scores.offsets)[:, 0].exp()  # [all sources]
             self.declining.masked_fill_(self._must_decline, 1.0)
-        return scores, (scores.specials[..., EOS] + scores.offsets).masked_fill(allowed < END, -math.inf)
+        return scores, (scores.specials[..., EOS] + scores.offsets).masked_fill((allowed & END) == 0, -math.inf)
 
     def extend(self, parents: Tensor, tokens: Tensor, kept: Tensor | None = None) -> None:
         """Go on with the sources `kept` [B'], or all: hypothesis `parents[b, k]` of each says `tokens[b, k]`."""

@@ -16,6 +16,7 @@ from kgdist.data.examples import Examples, Ragged, encode_rows
 from kgdist.data.tokenizer import EOS, SPECIALS
 from kgdist.data.trained_tokenizer import train_tokenizer
 from kgdist.decoding import search as searching
+from kgdist.decoding.finished import Finished
 from kgdist.decoding.hypotheses import Hypotheses
 from kgdist.decoding.search import Searcher
 from kgdist.models.scoring import score_examples
@@ -207,10 +208,22 @@ def test_a_search_kernel_that_fails_gives_way_to_the_plain_form(monkeypatch, cap
 
 @pytest.mark.parametrize("method", ["beam", "nucleus"])
 @pytest.mark.parametrize("tokens", [2, 3, 4, 5, 9])
-def test_replies_are_whole_characters(method, tokens):
+@pytest.mark.parametrize("urge_to_end", [0, 9])
+def test_replies_are_whole_characters(method, tokens, urge_to_end):
     model = random_model(9, len(SUBWORDS))
+    model.output_bias.data[EOS] += urge_to_end
     model.output_bias.data[SPECIALS + 0x80 : SPECIALS + 256] += 6
     found = itertools.chain(*search(model, SUBWORDS, method=method, beam_size=50, samples=50, max_tokens=tokens))
     texts = [one.text for one in found]
     assert not [text for text in texts if "\ufffd" in text or re.search("[\0-\x1f\x7f-\x9f]", text)]
     assert any(not text.isascii() for text in texts) or tokens == 2
+
+
+def test_a_reply_is_at_the_limit_if_no_word_or_no_character_like_its_last_would_fit():
+    def is_at_limit(text, **limits):
+        searcher = Searcher(random_model(9, len(SUBWORDS)), SUBWORDS, DecodeConfig(**limits))
+        return searcher.is_at_limit(Finished(text, 0.0, SUBWORDS.encode(text), 0.0))
+
+    assert [is_at_limit("ab ab", max_length=words) for words in (2, 3)] == [True, False]
+    assert [is_at_limit("ab ab", max_tokens=tokens) for tokens in (2, 3)] == [True, False]
+    assert [is_at_limit("ab€", max_tokens=tokens) for tokens in (6, 7)] == [True, False]
