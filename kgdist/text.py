@@ -1,23 +1,32 @@
 """What a word, a term, a number and a sentence are, in scripts with spaces and without."""
 
+import itertools
 import re
 import unicodedata
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import regex
+
+T = TypeVar("T")
+LONGEST_WORD = 200  # characters; longer ones are cut for training, and not cached
 
 # Scripts written without spaces. Each character of these, with its marks, counts as a word.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
 UNSPACED_CHARACTER = rf"{_UNSPACED}\p{{M}}*"
+CHARACTER = r"(?:\p{RI}{2}(?=\p{RI})|\X)"  # as a reader counts them; in a row of flags, \X alone counts back each time
 SPACED_LETTER = rf"[\w--{_UNSPACED}]"
 
 _UNSPACED_CHARACTER = regex.compile(UNSPACED_CHARACTER)
 _UNSPACED_RUN = regex.compile(rf"(?:{UNSPACED_CHARACTER})+")
+_MANY_MARKS = regex.compile(r"[\p{M}\uff9e\uff9f]{32,}")  # those two decompose into marks
+_ACCENT = regex.compile(r"(?V1)[\p{Mn}&&[\p{Diacritic}\p{Inherited}]]")  # and points, but not vowel signs
+_LATIN = regex.compile(r"(?V1)[\p{Latin}--\p{ASCII}]")
 _NUMBER = re.compile(r"\d+(?:[-.,:]\d+)*")
 _TOKEN = regex.compile(
-    rf"(?V1){UNSPACED_CHARACTER}|\d+(?:[-.,:]\d+)+|[@#]?{SPACED_LETTER}+(?:['’]{SPACED_LETTER}+)*|\X"
+    rf"(?V1){UNSPACED_CHARACTER}|\d+(?:[-.,:]\d+)+|[@#]?{SPACED_LETTER}+(?:['’]{SPACED_LETTER}+)*|{CHARACTER}"
 )
-_CHARACTER = regex.compile(r"\X")
+_CHARACTER = regex.compile(CHARACTER)
 _ASCII_TERM = re.compile(r"\w\w+")
 _TERM = regex.compile(rf"(?V1){SPACED_LETTER}{{2,}}")
 # A full stop ends no sentence after an initial, a title or the like, or before a number ("Tel. 555", "approx. $8").
@@ -29,9 +38,43 @@ SENTENCE_END = regex.compile(
 )
 
 
-def fold(text: str) -> str:
-    """One form for all letter cases and Unicode spellings of a text."""
-    return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
+class WordCache(dict[str, T]):
+    """What a function gives for each word, in bounded memory whatever words strangers send."""
+
+    def __init__(self, function: Callable[[str], T], size: int = 500_000) -> None:
+        self._function, self._size = function, size
+
+    def __missing__(self, word: str) -> T:
+        if len(self) >= self._size:
+            self.clear()
+        value = self._function(word)
+        if len(word) <= LONGEST_WORD:
+            self[word] = value
+        return value
+
+
+def normalized(form: Literal["NFC", "NFD", "NFKC"], text: str) -> str:
+    """As `unicodedata.normalize`, which takes quadratic time to sort a long run of marks unless it is in order."""
+
+    def in_order(marks: regex.Match[str]) -> str:
+        apart = "".join(unicodedata.normalize("NFKD" if form == "NFKC" else "NFD", mark) for mark in marks[0])
+        runs = itertools.groupby(apart, lambda mark: unicodedata.combining(mark) > 0)
+        return "".join(mark for _, run in runs for mark in sorted(run, key=unicodedata.combining))
+
+    return text if text.isascii() else unicodedata.normalize(form, _MANY_MARKS.sub(in_order, text))
+
+
+def fold(text: str, accents: bool = True) -> str:
+    """One form for all letter cases and Unicode spellings of a text. Without `accents`, é is e and ł is l."""
+    if text.isascii():
+        return text.lower()
+    text = normalized("NFKC", text).casefold()
+    if accents:
+        return text
+    from anyascii import anyascii
+
+    bare = _ACCENT.sub("", normalized("NFD", text))
+    return normalized("NFC", _LATIN.sub(lambda letter: anyascii(letter[0]).lower(), bare))
 
 
 def entity_key(name: str) -> str:
@@ -67,7 +110,7 @@ def split_punctuation(word: str) -> list[str]:
 
 
 def character_ends(text: str) -> list[int]:
-    """Where each character ends, as a reader counts them: with its accents, and an emoji with all its parts."""
+    """Where each character ends: a letter with its accents, an emoji with all its parts."""
     return [found.end() for found in _CHARACTER.finditer(text)]
 
 

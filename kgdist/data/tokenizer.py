@@ -2,33 +2,19 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from kgdist.config import TokenizerConfig
 from kgdist.files import fingerprint
+from kgdist.text import WordCache
 
 PAD, UNK, BOS, EOS, SEP = range(5)
 SPECIALS = 5
 DECLINE = BOS  # as a target, which it otherwise never is
 WORD_START = "▁"
-LONGEST_WORD = 200  # characters; longer ones are cut for training, and not cached
 HASH_FACTOR = 0x9E3779B97F4A7C15
-_CACHED_WORDS = 500_000
-
-
-class _WordCache(dict[str, bytes]):
-    def __init__(self, encode: Callable[[str], bytes]) -> None:
-        self._encode = encode
-
-    def __missing__(self, word: str) -> bytes:
-        if len(self) >= _CACHED_WORDS:
-            self.clear()
-        ids = self._encode(word)
-        if len(word) <= LONGEST_WORD:
-            self[word] = ids
-        return ids
 
 
 class Tokenizer(ABC):
@@ -38,7 +24,7 @@ class Tokenizer(ABC):
         """`model` is all that is stored of it."""
         self.model, self.config, self._size = model, config, size
         self.dtype = np.dtype(np.uint16 if size <= 1 << 16 else np.int32)
-        self._lookup = _WordCache(lambda word: np.array(self._word_ids(word), self.dtype).tobytes()).__getitem__
+        self._lookup = WordCache(lambda word: np.array(self._word_ids(word), self.dtype).tobytes()).__getitem__
 
     @abstractmethod
     def _word_ids(self, word: str) -> list[int]: ...

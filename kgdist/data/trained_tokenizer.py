@@ -2,7 +2,6 @@
 
 import functools
 import io
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,10 +9,10 @@ import numpy as np
 import sentencepiece
 
 from kgdist.config import TokenizerConfig
-from kgdist.data.tokenizer import BOS, EOS, HASH_FACTOR, LONGEST_WORD, PAD, SPECIALS, UNK, WORD_START, Tokenizer
+from kgdist.data.tokenizer import BOS, EOS, HASH_FACTOR, PAD, SPECIALS, UNK, WORD_START, Tokenizer
 from kgdist.errors import KgdistError
 from kgdist.progress import notice
-from kgdist.text import split_punctuation
+from kgdist.text import LONGEST_WORD, normalized, split_punctuation
 
 _MIN_SUBWORDS = 280  # the special ids, 256 bytes and a few characters
 _TRAINING_WORDS = 300_000
@@ -22,7 +21,7 @@ _DECODING_THREADS = 4
 
 def _units(word: str, config: TokenizerConfig) -> list[str]:
     """What SentencePiece sees of one space-delimited word."""
-    word = unicodedata.normalize("NFC", word.lower() if config.lowercase else word)
+    word = normalized("NFC", word.lower() if config.lowercase else word)
     return split_punctuation(word.replace(WORD_START, "_")) if config.type == "word" else [word]
 
 

@@ -18,32 +18,10 @@ _CLAUSE_END = regex.compile(r"(?i),\s|[;，；、]|\s[-–—]\s|\b(?:and|but|or
 _STUTTER = regex.compile(r"(?=\w{12})(\w{1,8}?)\1{5}")
 _LONGEST_LOOP, _LONG_PHRASE, _SHORT_CLAUSE = 20, 9, 3  # words. People say shorter phrases twice when they compare.
 _LONG_NUMBER = 7  # digits. Times, prices and years come up twice for good reasons.
-_DETERMINERS = frozenset(["the", "their", "its", "his", "her", "our", "your", "a", "an"])
-_FINE_AROUND_AND = frozenset(
-    ["you", "there", "that", "this", "more", "less", "again", "over", "better", "worse", "round"]
-)
-_LEAVES_OPEN = _DETERMINERS | set(
-    ["and", "or", "but", "is", "are", "was", "were", "of", "to", "at", "in", "with", "that", "both"]
-)
-_LEADS_IN = frozenset(
-    [
-        "according",
-        "although",
-        "though",
-        "while",
-        "if",
-        "when",
-        "since",
-        "because",
-        "as",
-        "based",
-        "despite",
-        "from",
-        "for",
-        "in",
-        "of",
-    ]
-)
+_DETERMINERS = _WORD.findall("the their its his her our your a an")
+_FINE_AROUND_AND = _WORD.findall("you there that this more less again over better worse round")
+_LEAVES_OPEN = _DETERMINERS + _WORD.findall("and or but is are was were of to at in with that both")
+_LEADS_IN = _WORD.findall("according although though while if when since because as based despite from for in of")
 
 
 def _words(text: str) -> _Words:

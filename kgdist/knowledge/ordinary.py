@@ -9,7 +9,7 @@ from kgdist.knowledge.words import key_of, keys_of, visible, word_pattern
 from kgdist.records import Conversation
 
 ROWS = 40_000  # of each input
-_SENTENCE_START = re.compile(r"(?:^|[.!?\n])\W*[^\W\d]\w*")
+_SENTENCE_START = re.compile(r"(?:^|[.!?\n])\W*(?:[^\W\d]\w*)?")
 
 
 def _names_of_subject(row: Conversation, subjects: Subjects) -> Iterable[str]:

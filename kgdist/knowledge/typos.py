@@ -1,10 +1,11 @@
 """Long names with one letter wrong, missing, added or swapped."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from rapidfuzz.distance import OSA
+
+from kgdist.text import WordCache
 
 SHORTEST = 10  # letters; one slip in a shorter name is too often another word
 _LONGEST_WORD = 40
@@ -32,7 +33,7 @@ class Typos:
         for word in self._places:
             for shortened in _shortened(word):
                 self._by_shortened[shortened].append(word)
-        self.corrections = functools.lru_cache(1 << 17)(self._correct)
+        self.corrections = WordCache(self._correct, 1 << 17).__getitem__
 
     def _correct(self, word: str) -> list[tuple[str, ...]]:
         """The words of names that this may stand for: one, or two whose space is lost or mistyped."""

@@ -2,15 +2,15 @@
 
 import functools
 import html
+import itertools
 import re
 import threading
-import unicodedata
 from typing import Any
 
 import regex
 
 from kgdist.errors import KgdistError
-from kgdist.text import SPACED_LETTER, UNSPACED_CHARACTER, character_terms
+from kgdist.text import SPACED_LETTER, UNSPACED_CHARACTER, WordCache, character_terms, fold, normalized
 
 _ASCII_WORD = re.compile(r"(?:(?<![A-Za-z0-9])[@#][A-Za-z0-9_]+|[A-Za-z0-9]+)(?:'[A-Za-z]+)*|&")
 _LETTER = rf"[{SPACED_LETTER}--\p{{Hangul}}]"
@@ -19,20 +19,17 @@ _WORD = regex.compile(
     rf"|\p{{Hangul}}+|{UNSPACED_CHARACTER}|&"
 )
 _INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}]")
-_MARKS = regex.compile(r"(?V1)[\p{Mn}&&[\p{Diacritic}\p{Inherited}]]")  # accents and points, but not vowel signs
-_LATIN = regex.compile(r"(?V1)[\p{Latin}--\p{ASCII}]")
-_ESCAPE = re.compile(r"&(?:amp;)*#?\w+;")
+_ESCAPE = re.compile(r"&(?:amp;)*#?\w{1,1000};")  # Python reads no number of thousands of digits
 _SIGNS = str.maketrans("’‘ʼ´™®℠", "''''   ")
 _SQUASH = str.maketrans("", "", "@#_'")
 HANGUL = regex.compile(r"\p{Hangul}")
-_CACHED_TERMS = 1 << 19
 
 
 def visible(text: str) -> str:
     """The text as a reader sees it, in one Unicode form. Its case is kept."""
     if "&" in text:
         text = _ESCAPE.sub(lambda escape: html.unescape(re.sub("(amp;)+(?=.)", "", escape[0])), text)
-    return text if text.isascii() else unicodedata.normalize("NFKC", _INVISIBLE.sub("", text.translate(_SIGNS)))
+    return text if text.isascii() else normalized("NFKC", _INVISIBLE.sub("", text.translate(_SIGNS)))
 
 
 def word_pattern(text: str) -> Any:
@@ -40,25 +37,13 @@ def word_pattern(text: str) -> Any:
     return _ASCII_WORD if text.isascii() else _WORD
 
 
-@functools.lru_cache(1 << 16)
-def _folded(text: str) -> str:
-    from anyascii import anyascii
-
-    bare = _MARKS.sub("", unicodedata.normalize("NFD", text.casefold()))
-    return unicodedata.normalize("NFC", _LATIN.sub(lambda letter: anyascii(letter[0]).lower(), bare))
-
-
-def folded(text: str) -> str:
-    """Without case or marks. Latin letters that have no decomposition, such as ł and ø, become plain ones."""
-    return text.lower() if text.isascii() else _folded(text)
-
-
-@functools.lru_cache(1 << 17)
-def key_of(word: str) -> str:
-    """`Joe's`, `@joes` and `#JOES` all give `joes`."""
+def _key(word: str) -> str:
     if word.isalnum():
-        return folded(word)
-    return "and" if word == "&" else folded(word).translate(_SQUASH)
+        return fold(word, accents=False)
+    return "and" if word == "&" else fold(word, accents=False).translate(_SQUASH)
+
+
+key_of = WordCache(_key, 1 << 17).__getitem__  # `Joe's`, `@joes` and `#JOES` all give `joes`
 
 
 def keys_of(text: str) -> list[str]:
@@ -77,26 +62,21 @@ class Language:
             raise KgdistError(f"knowledge.language: {name} is not none or one of {', '.join(Stemmer.algorithms())}")
         self._stemmer, self._lock = None if name == "none" else Stemmer.Stemmer(name, 0), threading.Lock()
         listed = getattr(stopwords, "STOPWORDS_EN_PLUS" if name == "english" else f"STOPWORDS_{name.upper()}", ())
-        self.stop_words = frozenset(map(folded, listed))
-        self._terms: dict[str, tuple[str, ...]] = {}
+        self.stop_words = frozenset(fold(word, accents=False) for word in listed)
+        self._terms = WordCache(self._terms_of_word).__getitem__
 
     def _terms_of_word(self, word: str) -> tuple[str, ...]:
         if HANGUL.match(word):  # particles are written onto a noun, so each beginning of a word is a term
             return tuple(word[:end] for end in range(1, min(len(word), 8) + 1))
-        plain = folded(word).lstrip("@#")
+        plain = fold(word, accents=False).lstrip("@#")
         if word == "&" or (plain in self.stop_words and (len(word) > 1 or word in "aiI")):  # as in "gate B"
             return ()
         with self._lock:
             return (self._stemmer.stemWord(plain) if self._stemmer else plain,)
 
     def terms(self, text: str) -> list[str]:
-        text, known, found = visible(text), self._terms, list[str]()
-        if len(known) > _CACHED_TERMS:
-            known = self._terms = {}
-        for word in word_pattern(text).findall(text):
-            if (terms := known.get(word)) is None:
-                terms = known[word] = self._terms_of_word(word)
-            found += terms
+        text = visible(text)
+        found = list(itertools.chain.from_iterable(map(self._terms, word_pattern(text).findall(text))))
         return found if text.isascii() else found + character_terms(text, singles=False)
 
 

@@ -52,31 +52,10 @@ def test_a_reply_may_repeat_as_often_as_a_fact_does():
     assert [repeats(fact, [fact]), repeats(fact, []), repeats(f"{fact} Try 555-1234.", [fact])] == [False, True, True]
 
 
-@given(
-    st.lists(
-        st.sampled_from(
-            [
-                "the",
-                "view",
-                "is",
-                "good",
-                "and",
-                "or",
-                ",",
-                ".",
-                "?",
-                "555-1234",
-                "12",
-                "Elm",
-                "Street",
-                "好",
-                "\n",
-                "-",
-            ]
-        ),
-        max_size=30,
-    )
-)
+WORDS = ["the", "view", "is", "good", "and", "or", "555-1234", "12", "Elm", "Street", *",.?好\n-"]
+
+
+@given(st.lists(st.sampled_from(WORDS), max_size=30))
 def test_what_is_left_is_a_start_of_the_reply_and_repeats_nothing(words):
     left = without_repeats(reply := " ".join(words), [])
     assert reply.startswith(left[:-1])
