@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, field
+from msgspec.structs import asdict, force_setattr
+
+from kgdist.credentials import hidden
 
 USUAL_MAX_LENGTH = 30  # words of a reply
 EDITION = 2  # of the defaults and built-in recipes; presets/builtin/ has the earlier ones
@@ -44,6 +47,10 @@ class Paths(Section, frozen=True):
     test: tuple[str, ...] = ()
     facts: tuple[str, ...] = ()
     answers: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():  # so that whatever stores or shows a config can leak no token
+            force_setattr(self, name, tuple(map(hidden, value)) if isinstance(value, tuple) else hidden(str(value)))
 
 
 class ReaderConfig(Section, frozen=True):
@@ -197,6 +204,9 @@ class ExperimentConfig(Section, frozen=True):
     recipes: dict[str, str] = {}
     data: dict[str, str] = {}
     seeds: Annotated[tuple[Count, ...], Meta(max_length=100)] | Annotated[int, Meta(ge=1, le=100)] = 1
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "data", {system: hidden(location) for system, location in self.data.items()})
 
 
 class ServeConfig(Section, frozen=True):

@@ -2,9 +2,14 @@
 
 import signal
 
+from kgdist.credentials import redacted
+
 
 class KgdistError(Exception):
     """Something the user can mend. The message names the file, line or key, and what to do."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redacted(message))
 
 
 class Stopped(Exception):
@@ -17,4 +22,4 @@ class Stopped(Exception):
 
 def first_line(error: BaseException) -> str:
     """A library's own words for what went wrong, without its stack or advice."""
-    return f"{type(error).__name__}: {next(filter(None, map(str.strip, str(error).splitlines())), '')}"
+    return f"{type(error).__name__}: {next(filter(None, map(str.strip, redacted(str(error)).splitlines())), '')}"

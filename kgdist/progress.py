@@ -5,12 +5,14 @@ import re
 import sys
 from typing import Any
 
+from kgdist.credentials import redacted
+
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 def escaped(message: str) -> str:
-    """Messages quote users' text and file names. A terminal must show their control codes, not act on them."""
-    return _CONTROL.sub(lambda control: ascii(control[0])[1:-1], message)
+    """Messages quote users' text and file names. A terminal must not act on control codes, nor a log keep tokens."""
+    return _CONTROL.sub(lambda control: ascii(control[0])[1:-1], redacted(message))
 
 
 def notice(message: str) -> None:

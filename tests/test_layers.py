@@ -24,6 +24,7 @@ LAYERS = [
         "progress",
         "extras",
         "errors",
+        "credentials",
         "__init__",
     ),
 ]

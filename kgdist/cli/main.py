@@ -17,6 +17,7 @@ from kgdist import __version__
 from kgdist.cli.interface import COMMANDS, Command
 from kgdist.cli.request import Request
 from kgdist.cluster import identity, stop
+from kgdist.credentials import redacted
 from kgdist.errors import KgdistError, Stopped, first_line
 from kgdist.inputs import sources
 from kgdist.outputs import require_apart
@@ -144,7 +145,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if _is_out_of_memory(error):
             advice = _LESS_MEMORY.get(arguments["command"], "lower decode.batch_size or decode.beam_size")
             _fail(f"error: {identity.identify()} is out of memory ({first_line(error)[:300]}); {advice}", 1)
-        traceback.print_exc()
+        sys.stderr.write(redacted(traceback.format_exc()))
         _leave_job(1)  # or the other ranks would wait for this one until their timeout
         sys.exit(1)
     _leave_job(0)

@@ -2,7 +2,7 @@
 
 import os
 import re
-import shutil
+import subprocess
 import tempfile
 import threading
 import time
@@ -11,18 +11,28 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kgdist import files
+from kgdist.credentials import MASK, hidden, revealed
+from kgdist.credentials import is_url as is_url
 from kgdist.errors import KgdistError, first_line
 
 T = TypeVar("T")
-_URL = re.compile(r"pipe:|[a-z][a-z0-9+.-]+://")
 _PLAIN_NAME = re.compile(r"\w[\w-]*(/\w[\w-]*)?(\.\w+)?", re.ASCII)
+_REFUSAL = re.compile(r"(?i:error):? 40[13]\b|\b(?:Forbidden|Unauthorized)\b")
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
 PAUSES = (0.2, 1, 3, 10)  # seconds, between tries
 _SILENT_SECONDS = 60
 
 
-def is_url(location: str) -> bool:
-    return bool(_URL.match(location))
+def _is_final(error: Exception) -> bool:
+    """Whether the file is missing or refused. Each library, and each program of a pipe, says so in its own way."""
+    if isinstance(status := getattr(error, "status", None) or getattr(error, "code", None), int):
+        return status in (401, 403)
+    return isinstance(error, FileNotFoundError | PermissionError) or bool(_REFUSAL.search(str(error)))
+
+
+def _joined(url: str, name: str) -> str:
+    folder, mark, query = url.partition("?") if url.startswith("http") else (url, "", "")
+    return url.replace("{}", name) if "{}" in url else f"{folder.rstrip('/')}/{name}{mark}{query}"
 
 
 def _own_temporary_folder() -> Path:
@@ -37,13 +47,19 @@ class Remote:
     """A folder at a URL. In a `pipe:` command, `{}` stands for a file's name; without one, `/NAME` is appended."""
 
     def __init__(self, url: str) -> None:
-        self._url, self.has_ranges = url, not url.startswith("pipe:")
+        self._url, self.has_ranges = hidden(url), not url.startswith("pipe:")
+        if MASK in revealed(self._url):
+            raise KgdistError(f"{url} is a stored URL, without its password or token; give the whole one")
 
     def url(self, name: str) -> str:
+        """As it may be shown."""
         if not _PLAIN_NAME.fullmatch(name):  # it goes into a path, and perhaps into a command
             raise KgdistError(f"the manifest of {self._url} is damaged: it names the file {name!r}")
-        folder, mark, query = self._url.partition("?") if self._url.startswith("http") else (self._url, "", "")
-        return self._url.replace("{}", name) if "{}" in self._url else f"{folder.rstrip('/')}/{name}{mark}{query}"
+        return _joined(self._url, name)
+
+    def _whole_url(self, name: str) -> str:
+        self.url(name)
+        return _joined(revealed(self._url), name)
 
     def _file_system(self) -> Any:
         import aiohttp
@@ -61,15 +77,17 @@ class Remote:
 
     def download(self, name: str, target: Path) -> None:
         if self.has_ranges:
-            self._file_system().get_file(self.url(name), str(target))
+            self._file_system().get_file(self._whole_url(name), str(target))
             return
-        from webdataset.gopen import gopen
-
-        with gopen(self.url(name)) as source, target.open("wb") as file:
-            shutil.copyfileobj(source, file)
+        with target.open("wb") as file:  # the command may quote its URL, so what it says does not go straight to a log
+            command = self._whole_url(name).removeprefix("pipe:")
+            done = subprocess.run(command, shell=True, stdout=file, stderr=subprocess.PIPE, check=False)
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip().splitlines()[-3:]
+            raise OSError(" ".join([f"the command ended with status {done.returncode}.", *said]))
 
     def read(self, name: str, span: range) -> bytes:
-        content = self._file_system().cat_file(self.url(name), start=span.start, end=span.stop)
+        content = self._file_system().cat_file(self._whole_url(name), start=span.start, end=span.stop)
         return content[span.start : span.stop] if len(content) > len(span) else content  # a server may send it all
 
     def tried(self, name: str, work: Callable[[], T]) -> T:
@@ -80,7 +98,7 @@ class Remote:
             except KgdistError:
                 raise
             except Exception as error:  # each protocol's library has its own
-                if pause is None or isinstance(error, FileNotFoundError | PermissionError):
+                if pause is None or _is_final(error):
                     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
                     raise KgdistError(f"cannot get {self.url(name)}: {first_line(cause)}") from None
             time.sleep(pause or 0)

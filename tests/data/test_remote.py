@@ -1,5 +1,6 @@
 """Shards at a URL, from real servers on loopback."""
 
+import base64
 import contextlib
 import functools
 import json
@@ -7,7 +8,9 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 import threading
+import traceback
 from collections import Counter
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -29,6 +32,7 @@ from tests.helpers import (
     numbered,
     prepared,
     refused,
+    run,
     sets,
     start_ranks,
     tool,
@@ -63,7 +67,11 @@ class Handler(SimpleHTTPRequestHandler):
     """It serves ranges too, unless told not to, and can drop or hold back the sending of a whole file."""
 
     def do_GET(self):
-        server, name = self.server, self.path.removeprefix("/data/")
+        server, (name, _, query) = self.server, self.path.removeprefix("/data/").partition("?")
+        user = base64.b64decode((self.headers["Authorization"] or "").removeprefix("Basic ")).decode()
+        if server.token and server.token not in (user.removeprefix("ann:"), query.removeprefix("sig=")):
+            server.refusals += 1
+            return self.send_error(403, f"{user or query} has expired")
         if not (path := server.folder / name).is_file():
             return self.send_error(404)
         content, span = (
@@ -91,7 +99,7 @@ def http(served):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.url = served, f"http://127.0.0.1:{server.server_port}/data"
         server.has_ranges, server.drops, server.held_back, server.released = True, 0, None, threading.Event()
-        server.wholes, server.requests = Counter(), Counter()
+        server.wholes, server.requests, server.token, server.refusals = Counter(), Counter(), "", 0
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.released.set()
@@ -152,6 +160,46 @@ def test_the_ranks_of_a_node_fetch_each_file_once_and_other_commands_take_a_url(
     )
     assert json.loads(scored.stdout)["own_data"]
     assert "nothing/manifest.json: FileNotFoundError" in refused("inspect", "--data", f"{http.url}/nothing")
+
+
+FETCH = """import sys, urllib.request
+print(sys.argv[1], file=sys.stderr)
+sys.stdout.buffer.write(urllib.request.urlopen(sys.argv[1]).read())"""
+WITH_A_TOKEN = {
+    "password": lambda url, token: url.replace("://", f"://ann:{token}@"),
+    "query": lambda url, token: f"{url}?sig={token}",
+    "pipe": lambda url, token: f"pipe:{sys.executable} -Sc '{FETCH}' '{url}/{{}}?sig={token}'",
+}
+
+
+def everything_in(folder):
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file()).decode(errors="replace")
+
+
+@pytest.mark.parametrize("kind", WITH_A_TOKEN)
+def test_a_token_is_never_kept_or_shown_a_refusal_is_final_and_a_fresh_token_resumes(
+    http, expected, tmp_path, capfd, kind
+):
+    first, fresh = (WITH_A_TOKEN[kind](http.url, f"s3cret-{kind}-{number}") for number in (1, 2))
+    own = {"paths.out": str(tmp_path / "run"), "train.stage_to": str(tmp_path / "cache")}
+    http.token = f"s3cret-{kind}-1"
+    train(build_config(TINY, own, {"paths.data": first, "train.steps": 6}))
+    wait_until(lambda: len(list(tmp_path.glob("cache/*/grounded/*.tar"))) == 3)
+    http.token = f"s3cret-{kind}-2"
+    with pytest.raises(KgdistError, match="403") as refusal:
+        train_from(first, tmp_path)
+    assert http.refusals == 1
+    assert train_from(fresh, tmp_path)[:6] == expected[:6]
+    shown = "".join([everything_in(tmp_path), *capfd.readouterr(), *traceback.format_exception(refusal.value)])
+    assert ("s3cret" in shown, len(losses(tmp_path / "run"))) == (False, 12)
+
+
+def test_a_stored_url_asks_for_its_token_and_a_traceback_has_none(http):
+    assert "without its password or token" in refused("inspect", "--data", f"{http.url}?***")
+    fault = "from kgdist.cli import corpora, main; corpora.inspect = lambda _: int(sys.argv[-1])"
+    script = f"import sys; {fault}; main.main(sys.argv[1:])"
+    said = run(sys.executable, "-c", script, "inspect", "--data", f"{http.url}?sig=abc", ok=False).stderr
+    assert ("Traceback" in said, f"{http.url}?***" in said, "abc" in said) == (True, True, False)
 
 
 @pytest.mark.parametrize("command", ["pipe:cat {folder}", "pipe:cat {folder}/{{}} | cat"])
