@@ -1,5 +1,6 @@
 """OpenAI's chat completions: what a request asks, and a reply in the form that its clients expect."""
 
+import itertools
 import re
 import time
 import uuid
@@ -9,27 +10,35 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from kgdist.data.tokenizer import Tokenizer
 from kgdist.errors import KgdistError
 from kgdist.inputs import json_rows
 from kgdist.records import MAX_TURNS, Conversation, Reply
+from kgdist.serving.responder import Responder
+
+MAX_TURN_CHARACTERS, MAX_CONTEXT_CHARACTERS = 20_000, 200_000
+MAX_FACTS, MAX_FACT_CHARACTERS = 1_000, 200_000  # of a request's own
 
 _Limit = Annotated[int, Meta(ge=1)] | None
-_Names = Annotated[list[str], Meta(max_length=1_000)] | None
+_Names = Annotated[list[str], Meta(max_length=MAX_FACTS)] | None
 
 
-class _Part(msgspec.Struct):
-    type: Literal["text"]
+class _Text(msgspec.Struct, tag="text"):
     text: str
 
 
+class _Refusal(msgspec.Struct, tag="refusal"):
+    text: str = msgspec.field(name="refusal")
+
+
 class _Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_Text | _Refusal] | None = None
+    refusal: str | None = None
 
     @property
     def text(self) -> str:
-        return " ".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+        said = " ".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        return said or self.refusal or ""
 
 
 class _StreamOptions(msgspec.Struct):
@@ -63,29 +72,43 @@ class ChatRequest(msgspec.Struct):
         request: ChatRequest = json_rows.converted(document, ChatRequest, "the request")
         if request.n not in (None, 1):
             raise KgdistError("n must be 1: the server gives one reply")
-        if not request.turns or request.turns[-1].role != "user" or not request.turns[-1].text.strip():
-            raise KgdistError("messages must end with one from the user that has text")
         return request
 
-    @property
-    def turns(self) -> list[_Message]:
-        return [message for message in self.messages if message.role in ("user", "assistant")]
+    def _turns(self) -> list[str]:
+        """The user's and the assistant's. What the assistant says between its calls of tools is one turn."""
+        spoken = [message for message in self.messages if message.role in ("user", "assistant")]
+        while self.messages[-1].role in ("tool", "function") and spoken and spoken[-1].role == "assistant":
+            spoken.pop()  # it is still to answer
+        if not spoken or spoken[-1].role != "user" or not spoken[-1].text.strip():
+            raise KgdistError("messages must end with one from the user that has text")
+        turns: list[str] = []
+        for role, messages in itertools.groupby(spoken, lambda message: message.role):
+            texts = [text for message in messages if (text := message.text).strip()]
+            turns += texts if role == "user" else [" ".join(texts)]
+        return turns
 
     def conversation(self) -> Conversation:
-        return Conversation([turn.text for turn in self.turns], entities=self.entities, facts=self.facts)
+        turns = self._turns()
+        for what, texts, limit in (
+            ("a turn has", [max(turns, key=len)], MAX_TURN_CHARACTERS),
+            ("the turns have", turns, MAX_CONTEXT_CHARACTERS),
+            ("facts and entities have", [*(self.facts or ()), *(self.entities or ())], MAX_FACT_CHARACTERS),
+        ):
+            if (size := sum(map(len, texts))) > limit:
+                raise KgdistError(f"{what} {size:,} characters; the limit is {limit:,}")
+        return Conversation(turns, entities=self.entities, facts=self.facts)
 
 
 class Completion:
-    def __init__(self, request: ChatRequest, reply: Reply, model: str, tokenizer: Tokenizer) -> None:
-        self._request, self._text, self._reason = request, reply.reply, "stop"
-        for stop in filter(None, [request.stop] if isinstance(request.stop, str) else request.stop or ()):
-            self._text = self._text.partition(stop)[0]
-        said, limit = tokenizer.encode(self._text), request.max_completion_tokens or request.max_tokens
-        if limit and len(said) > limit:
-            said, self._text, self._reason = said[:limit], tokenizer.decode(said[:limit]), "length"
-        turns = sum(len(tokenizer.encode(turn)) for turn in reply.context)
-        read = min(turns, tokenizer.config.max_source_tokens) + sum(len(tokenizer.encode(fact)) for fact in reply.facts)
-        self._usage = {"prompt_tokens": read, "completion_tokens": len(said), "total_tokens": read + len(said)}
+    def __init__(self, request: ChatRequest, reply: Reply, model: str, responder: Responder) -> None:
+        self._request, limit = request, request.max_completion_tokens or request.max_tokens
+        self._text = responder.first_tokens(reply.reply, limit) if limit else reply.reply
+        self._reason = "length" if reply.cut_short or self._text != reply.reply else "stop"
+        stops = [request.stop] if isinstance(request.stop, str) else request.stop or ()
+        if places := [self._text.index(stop) for stop in stops if stop and stop in self._text]:
+            self._text, self._reason = self._text[: min(places)], "stop"
+        read, said = responder.prompt_tokens(reply), responder.count_tokens(self._text)
+        self._usage = {"prompt_tokens": read, "completion_tokens": said, "total_tokens": read + said}
         self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._grounds = {"facts": reply.facts, "entities": reply.entities, "declined": reply.declined}
 

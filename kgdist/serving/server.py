@@ -5,9 +5,11 @@ import hmac
 import ipaddress
 import queue
 import socket
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 import uvicorn
@@ -19,13 +21,17 @@ from starlette.routing import Route
 
 from kgdist.config import ServeConfig
 from kgdist.errors import KgdistError
+from kgdist.records import Conversation, Reply
 from kgdist.serving.completions import ChatRequest, Completion
+from kgdist.serving.connection import Connection
 from kgdist.serving.responder import Responder
 from kgdist.serving.watcher import Watcher
 from kgdist.serving.worker import Worker
 
 KEY_VARIABLE = "KGDIST_API_KEY"
 _SECONDS_FOR_A_BODY = 30
+LARGE_FROM = 4_000  # bytes to encode
+_SECONDS_FOR_A_THREAD = 1e-4
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -36,6 +42,20 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def _names_loopback(url: str) -> bool:
+    try:
+        return _is_loopback(urlsplit(url).hostname or "")
+    except ValueError:
+        return False
+
+
+def _is_large(row: Conversation) -> bool:
+    """The last turn and each fact may go through an encoder. Earlier turns are only linked, which is far less work."""
+    *earlier, last = (len(turn.encode()) for turn in row.context)
+    given = sum(40 + len(text.encode()) for text in (*(row.facts or ()), *(row.entities or ())))
+    return sum(earlier) / 8 + last + given > LARGE_FROM
 
 
 def listen(config: ServeConfig, key: str) -> socket.socket:
@@ -67,8 +87,9 @@ def _error(_: Request, error: Exception) -> Response:
 
 class Server:
     def __init__(self, responder: Responder, watcher: Watcher, name: str, key: str) -> None:
-        self._config, self._tokenizer = responder.config.serve, responder.export.tokenizer
-        self._worker = Worker(responder, self._config.max_queue, self._config.max_batch)
+        self._responder, self._config = responder, responder.config.serve
+        # The second takes the large requests, so that the others never wait for one.
+        self._workers = [Worker(responder, self._config.max_queue, self._config.max_batch) for _ in range(2)]
         self._watcher, self._key = watcher, key
         self._model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "kgdist"}
 
@@ -80,8 +101,10 @@ class Server:
             ):
                 raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
             # A web page can point a name of its own at 127.0.0.1, and would then read the facts.
-            if not (self._key or _is_loopback(request.url.hostname or "")):
+            if not (self._key or _names_loopback(f"//{request.headers.get('host', 'localhost')}")):
                 raise HTTPException(403, f"without {KEY_VARIABLE}, the server answers only under a loopback name")
+            if not (self._key or all(map(_names_loopback, request.headers.getlist("origin")))):
+                raise HTTPException(403, f"without {KEY_VARIABLE}, the server answers no page of another Origin")
             return await endpoint(request)
 
         return guarded
@@ -101,14 +124,24 @@ class Server:
             raise HTTPException(408, f"the request did not arrive within {_SECONDS_FOR_A_BODY} seconds") from None
         return bytes(body)
 
-    async def _complete(self, request: Request) -> Response:
-        asked = ChatRequest.of(await self._body(request))
+    async def _reply(self, request: Request, row: Conversation) -> Reply:
+        """Once its body is read, all that can come of a request is the news that its client has left."""
         try:
-            reply = await asyncio.wrap_future(self._worker.submit(asked.conversation()))
+            reply = asyncio.wrap_future(self._workers[_is_large(row)].submit(row))
         except queue.Full:
             message = f"{self._config.max_queue} requests are waiting already (serve.max_queue); try again shortly"
             raise HTTPException(429, message, {"Retry-After": "1"}) from None
-        completion = Completion(asked, reply, str(self._model["id"]), self._tokenizer)
+        left = asyncio.ensure_future(request.receive())
+        await asyncio.wait((reply, left), return_when=asyncio.FIRST_COMPLETED)
+        left.cancel()
+        if reply.cancel():
+            raise HTTPException(408, "the client has left")
+        return reply.result()
+
+    async def _complete(self, request: Request) -> Response:
+        asked = ChatRequest.of(await self._body(request))
+        reply = await self._reply(request, asked.conversation())
+        completion = Completion(asked, reply, str(self._model["id"]), self._responder)
         return (
             Response(completion.events(), media_type="text/event-stream") if asked.stream else _json(completion.whole())
         )
@@ -120,8 +153,8 @@ class Server:
 
     async def _health(self, _: Request) -> Response:
         """Anyone may ask, so it quotes nothing from the facts."""
-        alive, watcher = self._worker.is_alive, self._watcher
-        state = {"status": "ok" if alive else "failed", "waiting": self._worker.waiting}
+        alive, watcher = all(worker.is_alive for worker in self._workers), self._watcher
+        state = {"status": "ok" if alive else "failed", "waiting": sum(worker.waiting for worker in self._workers)}
         return _json(
             state | {"facts": "stale" if watcher.problem else "current", "reloads": watcher.reloads},
             200 if alive else 503,
@@ -138,4 +171,8 @@ class Server:
         app = Starlette(
             routes=routes, exception_handlers=dict.fromkeys((HTTPException, KgdistError, Exception), _error)
         )
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=60)).run([listener])
+        # A search gives Python's lock up for each tensor operation. Beside a thread that indexes facts, or links a long
+        # history, it would wait 5 ms each time to get it back.
+        sys.setswitchinterval(_SECONDS_FOR_A_THREAD)
+        config = uvicorn.Config(app, http=Connection, ws="none", log_level="warning", timeout_graceful_shutdown=60)
+        uvicorn.Server(config).run([listener])

@@ -1,4 +1,4 @@
-"""The one thread that runs the model for a server. It answers together whatever is waiting."""
+"""A thread that runs the model for a server. It answers together whatever is waiting."""
 
 import queue
 import threading
@@ -16,8 +16,9 @@ _LONGEST_WAIT = 0.05  # seconds
 
 class Worker:
     def __init__(self, responder: Responder, max_queue: int, max_batch: int) -> None:
-        self._responder, self._max_batch = responder, max_batch
-        self._queue: queue.Queue[_Job] = queue.Queue(max_queue)
+        self._responder, self._max_queue, self._max_batch = responder, max_queue, max_batch
+        self._jobs: dict[Future[Reply], Conversation] = {}  # those that wait, the oldest first
+        self._changed = threading.Condition()
         self._clients = deque([1], 4)  # how many requests were in hand when each of the last batches ended
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -28,24 +29,30 @@ class Worker:
 
     @property
     def waiting(self) -> int:
-        return self._queue.qsize()
+        return len(self._jobs)
 
     def submit(self, row: Conversation) -> Future[Reply]:
-        """Raises `queue.Full` at once if there is no room."""
+        """Raises `queue.Full` at once if there is no room. A job that is cancelled while it waits frees its place."""
         future: Future[Reply] = Future()
-        self._queue.put_nowait((row, future))
+        future.add_done_callback(self._forget)
+        with self._changed:
+            if self.waiting >= self._max_queue:
+                raise queue.Full
+            self._jobs[future] = row
+            self._changed.notify()
         return future
+
+    def _forget(self, future: Future[Reply]) -> None:
+        with self._changed:
+            self._jobs.pop(future, None)
 
     def _next_batch(self, patience: float) -> list[_Job]:
         """Without a wait, busy clients would split into two small batches that take turns. A lone one never waits."""
-        jobs = [self._queue.get()]
-        deadline = time.monotonic() + patience
-        while len(jobs) < self._max_batch:
-            try:
-                wait = deadline - time.monotonic() if len(jobs) < max(self._clients) else 0
-                jobs.append(self._queue.get(timeout=max(wait, 0)))
-            except queue.Empty:
-                break
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs)
+            expected = min(max(self._clients), self._max_batch, self._max_queue)
+            self._changed.wait_for(lambda: self.waiting >= expected, patience)
+            jobs = [(self._jobs.pop(future), future) for future in list(self._jobs)[: self._max_batch]]
         return [(row, future) for row, future in jobs if future.set_running_or_notify_cancel()]
 
     def _outcomes(self, rows: list[Conversation]) -> list[Reply | Exception]:
