@@ -25,6 +25,7 @@ from kgdist.models.families import build_model
 from kgdist.models.protocol import Model
 from kgdist.settings import load_config
 from kgdist.training.batches.sampler import BatchSampler
+from kgdist.training.engines.recurrent.layout import lay_out
 
 BATCH, WARM_UP = 128, 2  # the batch is of one rank
 
@@ -55,8 +56,8 @@ def counted(dataset: Dataset, model: Model, ranks: int, batch: int, variant: str
     """The bytes that a rank sends round a ring in the first step, from the rows that the global batch really names."""
     config = load_config(["paper"], [f"train.batch_size={batch}", f"train.softmax_samples={samples}"])
     streams = [Stream(dataset, mix, 0) for mix in config.variants[variant].mix]
-    step = next(BatchSampler(model, streams, config.train, 0, 0, ranks).steps(0, longest_first=False))
-    rows = step.shares[0].global_rows
+    step = next(BatchSampler(streams, config.train, 0, 0, ranks).steps(0))
+    rows = lay_out(model, step, longest_first=False)[0].global_rows
     sizes = (
         len(rows[name]) * parameter[0].nbytes if name in rows else parameter.nbytes
         for name, parameter in model.named_parameters()

@@ -1,4 +1,4 @@
-"""The host's part of a step on the tuned path: reading, laying out and packing one rank's share, on one core.
+"""The host's part of a step on the tuned path: reading, laying out and packing one rank's micro-batch, on one core.
 
 python -m benchmarks.host_speed
 """
@@ -31,8 +31,8 @@ def measure(dataset: Dataset, copy: bool, task: str, batch: int, ranks: int) -> 
     with torch.device("meta"):
         model = build_model(config.model, dataset.tokenizer, reads_facts=True)
     augmenter = Augmenter(dataset.tokenizer, config.knowledge, model.vary_share, model.decline_share) if copy else None
-    sampler = BatchSampler(model, [Stream(dataset, MIXES[task], 0)], config.train, 0, 0, ranks, augmenter)
-    capacities, steps, rounds, shapes = Capacities(sampler), sampler.steps(0, longest_first=True), [], set()
+    sampler = BatchSampler([Stream(dataset, MIXES[task], 0)], config.train, 0, 0, ranks, augmenter)
+    capacities, steps, rounds, shapes = Capacities(model, sampler), sampler.steps(0), [], set()
     for _ in range(5):
         began = time.perf_counter()
         shapes |= {capacities.pack(step)[0].shapes for step in itertools.islice(steps, SIZES[batch, ranks])}

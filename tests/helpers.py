@@ -175,8 +175,8 @@ def random_model(seed=0, vocabulary=40, **sizes):
 def gradients_of(model, batch, dtype=None):
     import torch
 
-    from kgdist.training.batches.sampler import MicroBatch
     from kgdist.training.engines.recurrent.gradients import compute_gradients
+    from kgdist.training.engines.recurrent.layout import MicroBatch
 
     share = MicroBatch(batch, (batch.targets != 0).sum())
     return compute_gradients(model, share, dtype or torch.float32, torch.ones((), device=model.device))

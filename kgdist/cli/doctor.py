@@ -23,12 +23,10 @@ from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from kgdist.experiment.demo import toy_data
 from kgdist.files import nearest_existing
-from kgdist.kernels.forms import DTYPES
+from kgdist.models.families import is_recurrent
 from kgdist.training.batches.tasks import choose_variant
 from kgdist.training.engines.deepspeed_config import read_deepspeed_file
-from kgdist.training.engines.optimizer import LossScale, RowOptimizer
-from kgdist.training.engines.recurrent.self_check import choose_path
-from kgdist.training.run.start import new_sampler
+from kgdist.training.run.start import new_engine, new_model
 
 _PACKAGES = ("torch", "deepspeed", "webdataset", "sentencepiece", "tensorboard", "mpi4py")
 _REDUCED_ELEMENTS = 4 << 20
@@ -141,18 +139,17 @@ def _locking(group: Group, folder: str) -> str:
     return f"a lock of rank 0's keeps out {group.me.size} ranks on {hosts} hosts"
 
 
-def _step(group: Group, config: Config, precision: str) -> str:
+def _step(group: Group, config: Config) -> str:
     """The trainer's own check, on the job's data or else on the toy corpus."""
     if config.train.cuda_graphs is None and group.device.type == "cpu":
         return "steps will take the CPU path"
+    if not (config.paths.data or is_recurrent(config.model)):  # the toy corpus is not in a backbone's tokens
+        return "steps will take the plain path; with --data, the backbone is loaded too"
     with tempfile.TemporaryDirectory() as scratch:
         dataset = Dataset(config.paths.data or toy_data(Path(scratch)))
-        sampler = new_sampler(config, dataset, choose_variant(config, dataset)[1], group.me)
-        optimizer = RowOptimizer(
-            sampler.model.to(group.device).trained_parameters(), config.train, LossScale(False, group.device)
-        )
-        users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
-        return f"steps will take {choose_path(sampler, optimizer, DTYPES[precision], group, users)[1]}"
+        model, sampler = new_model(config, dataset, choose_variant(config, dataset)[1], group.me)
+        deepspeed_file = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
+        return f"steps will take {new_engine(model, sampler, group, deepspeed_file).path_note}"
 
 
 def diagnose(config: Config) -> list[Finding]:
@@ -171,7 +168,7 @@ def diagnose(config: Config) -> list[Finding]:
         if config.paths.out:
             checks["run folder"] = lambda: _run_folder(group, config.paths.out)
             checks["locking"] = lambda: _locking(group, config.paths.out)
-        checks["step"] = lambda: _step(group, config, precision)
+        checks["step"] = lambda: _step(group, config)
         findings: list[Finding] = []
         for name, check in checks.items():
             if name == "step" and not all(finding.ok for finding in findings):

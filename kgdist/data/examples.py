@@ -9,20 +9,11 @@ import numpy as np
 
 from kgdist.config import Task
 from kgdist.data.tokenizer import SEP, Tokenizer
+from kgdist.knowledge.retrieval import joined_ranges
+from kgdist.knowledge.store import offsets
 from kgdist.records import Conversation
 
 _LONGEST_NAME = 16  # tokens
-
-
-def starts_of(lengths: np.ndarray) -> np.ndarray:
-    return lengths.cumsum(dtype=np.int64) - lengths
-
-
-def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The ranges `start` to `start + length`, joined."""
-    places = (starts - starts_of(lengths)).repeat(lengths)
-    places += np.arange(len(places))
-    return places
 
 
 @dataclass(frozen=True)
@@ -40,7 +31,7 @@ class Ragged:
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
-        return starts_of(self.lengths)
+        return offsets(self.lengths)[:-1]
 
     @property
     def owners(self) -> np.ndarray:
@@ -54,12 +45,12 @@ class Ragged:
 
     def take(self, indices: np.ndarray) -> "Ragged":
         lengths = self.lengths[indices]
-        return Ragged(self.values.take(spans(self.starts[indices], lengths)), lengths)
+        return Ragged(self.values.take(joined_ranges(self.starts[indices], lengths)), lengths)
 
     def _with_one_more(self, value: int, first: bool) -> "Ragged":
         lengths = self.lengths + 1
         is_old = np.ones(len(self.values) + len(self), bool)
-        is_old[starts_of(lengths) + (0 if first else self.lengths)] = False
+        is_old[offsets(lengths)[:-1] + (0 if first else self.lengths)] = False
         values = np.full(len(is_old), value, self.values.dtype)
         values[is_old] = self.values
         return Ragged(values, lengths)
@@ -77,7 +68,7 @@ class Ragged:
 
     def tails(self, lengths: np.ndarray) -> "Ragged":
         """The last so many values of each sequence."""
-        return Ragged(self.values[spans(self.starts + self.lengths - lengths, lengths)], lengths)
+        return Ragged(self.values[joined_ranges(self.starts + self.lengths - lengths, lengths)], lengths)
 
     def after_last(self, value: int) -> "Ragged":
         return self.tails(self.lengths_after_last(value))

@@ -21,7 +21,7 @@ class _Part:
 
 @dataclass(frozen=True)
 class Selection:
-    """A run of a stream's examples, not yet copied, since a rank needs only its own share of them."""
+    """A run of a stream's examples, not yet copied, since a rank needs only its own part of them."""
 
     parts: list[_Part]
     task: Task

@@ -1,6 +1,7 @@
 """Which form of a kernel runs: the plain one in library calls, the one tuned for CPUs, or the Triton one."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,8 @@ Form = Literal["plain", "cpu", "triton"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _chosen: ContextVar[Form | None] = ContextVar("form", default=None)
+_tf32_lock = threading.Lock()
+_tf32_before: list[tuple[bool, bool]] = []  # an entry for each open block; the first has the process's own flags
 
 
 def form_on(device: torch.device) -> Form:
@@ -46,14 +49,19 @@ def product_fp32(left: Tensor, right: Tensor) -> Tensor:
 
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """On a GPU, cuDNN's fp32 is otherwise TF32, and a score then moves with the rest of its batch."""
+    """On a GPU, cuDNN's fp32 is otherwise TF32, and a score then moves with the rest of its batch.
+
+    The flags are the whole process's, so they come back only when the last thread leaves.
+    """
     if device.type != "cuda":
         yield
         return
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32
-    cudnn.allow_tf32 = matmul.allow_tf32 = False
+    with _tf32_lock:
+        _tf32_before.append((cudnn.allow_tf32, matmul.allow_tf32))
+        cudnn.allow_tf32 = matmul.allow_tf32 = False
     try:
         yield
     finally:
-        cudnn.allow_tf32, matmul.allow_tf32 = before
+        with _tf32_lock:
+            cudnn.allow_tf32, matmul.allow_tf32 = _tf32_before.pop()

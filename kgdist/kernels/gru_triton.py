@@ -131,12 +131,13 @@ def _launch(kernel: Any, tensors: tuple[Tensor, ...], state: Tensor, lengths: Te
     if shared:  # waiting programs must all be on the chip at once
         groups = min(groups, torch.cuda.get_device_properties(state.device).multi_processor_count // slices)
     spans = [(first, 2**30)] if state.is_cuda else [(t, t + 1) for t in range(first, lengths.numpy().max())]
-    for span in reversed(spans) if backward else spans:
-        kernel[slices, groups](
-            *tensors, counters, sequences, *span,
-            H=width, K=padded_width(width), ROWS=tiling.rows, UNITS=tiling.units, SHARED=shared,
-            num_warps=tiling.warps, num_stages=1, launch_cooperative_grid=shared,
-        )  # fmt: skip
+    with torch.cuda.device_of(state):
+        for span in reversed(spans) if backward else spans:
+            kernel[slices, groups](
+                *tensors, counters, sequences, *span,
+                H=width, K=padded_width(width), ROWS=tiling.rows, UNITS=tiling.units, SHARED=shared,
+                num_warps=tiling.warps, num_stages=1, launch_cooperative_grid=shared,
+            )  # fmt: skip
 
 
 class _Recurrence(torch.autograd.Function):

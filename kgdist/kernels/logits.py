@@ -62,10 +62,17 @@ class OutputLayer:
     """An output layer made ready for one form. It holds no state, so threads may share it."""
 
     def __init__(self, weight: Tensor, bias: Tensor, kinds: Tensor, dtype: torch.dtype) -> None:
-        """`kinds` is already padded to whole blocks, and the other two are not."""
+        """`kinds` is already padded to whole blocks, and the other two are not.
+
+        A `weight` [words] names columns: the inputs are logits already, and nothing is multiplied.
+        """
         self.form: Form = form_on(weight.device)
         self.kinds, padding = kinds, len(kinds) - len(bias)
         self.bias = pad(bias, (0, padding), value=-math.inf).to(dtype)
+        self.columns = pad(weight, (0, padding)) if weight.dim() == 1 else None
+        if self.columns is not None:
+            self.weight = self.bias.new_empty(0)
+            return
         self.weight = pad(weight, (0, int(self.form == "cpu"), 0, padding)).to(dtype)
         if self.form == "cpu":  # the bias joins the product, which saves a pass over the logits
             self.weight[:, -1] = self.bias
@@ -83,7 +90,8 @@ class Scorer:
 
     def __call__(self, hidden: Tensor, allowed: Tensor, absent: Tensor | None, revise: Revision | None) -> Scores:
         """`hidden` is [B, K, D]. `absent` [last words, B] is -inf where a word is outside a source's softmax."""
-        return (self._word_by_word if self._layer.form == "cpu" else self._row_by_row)(hidden, allowed, absent, revise)
+        by_word = self._layer.form == "cpu" and self._layer.columns is None
+        return (self._word_by_word if by_word else self._row_by_row)(hidden, allowed, absent, revise)
 
     def _summarise(self, logits: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
         kinds = self._layer.kinds
@@ -96,7 +104,11 @@ class Scorer:
 
     def _row_by_row(self, hidden: Tensor, allowed: Tensor, absent: Tensor | None, revise: Revision | None) -> Scores:
         layer = self._layer
-        logits = linear(hidden.flatten(0, 1).to(layer.weight.dtype), layer.weight, layer.bias).view(*allowed.shape, -1)
+        if layer.columns is None:
+            logits = linear(hidden.flatten(0, 1).to(layer.weight.dtype), layer.weight, layer.bias)
+        else:
+            logits = hidden.flatten(0, 1).index_select(1, layer.columns).add_(layer.bias)
+        logits = logits.view(*allowed.shape, -1)
         if absent is not None:
             logits[..., len(layer.kinds) - len(absent) :] += absent.t()[:, None]
         maxima, normalisers = self._summarise(logits, allowed)

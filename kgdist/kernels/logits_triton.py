@@ -33,7 +33,8 @@ def summarise(logits: Tensor, kinds: Tensor, allowed: Tensor, block: int) -> tup
     size = logits.shape[2]
     maxima = torch.empty(*allowed.shape, size // block, device=logits.device)
     normalisers = torch.empty(allowed.shape, device=logits.device)
-    _summarise[(allowed.numel(),)](
-        logits, kinds, allowed.contiguous(), maxima, normalisers, size, BLOCK=block, BLOCKS=BLOCKS, num_warps=WARPS
-    )
+    with torch.cuda.device_of(logits):  # Triton launches on the current device, wherever the tensors are
+        _summarise[(allowed.numel(),)](
+            logits, kinds, allowed.contiguous(), maxima, normalisers, size, BLOCK=block, BLOCKS=BLOCKS, num_warps=WARPS
+        )
     return maxima, normalisers

@@ -41,7 +41,8 @@ class TargetLogProbs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
         weight, log_probs = weight.to(hidden.dtype), torch.empty(len(hidden), device=hidden.device)
         logits = torch.addmm(bias.to(hidden.dtype), hidden, weight.t())
-        _log_prob_and_gradient[(len(hidden),)](logits, targets, log_probs, len(weight), TILE=TILE, num_warps=WARPS)
+        with torch.cuda.device_of(logits):
+            _log_prob_and_gradient[(len(hidden),)](logits, targets, log_probs, len(weight), TILE=TILE, num_warps=WARPS)
         ctx.save_for_backward(hidden, weight, logits)
         return log_probs
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kgdist.data.examples import Ragged, starts_of
+from kgdist.data.examples import Ragged
+from kgdist.knowledge.store import offsets
 
 
 def _with_filler(rows: Tensor, count: int) -> Tensor:
@@ -21,7 +22,7 @@ class Packing:
         sequences = Ragged(np.empty(real.sum()), real)
         longest_first, places = np.argsort(-real, kind="stable"), sequences.places
         sizes = np.bincount(places)
-        slots = starts_of(sizes)[places] + np.argsort(longest_first)[sequences.owners]
+        slots = offsets(sizes)[places] + np.argsort(longest_first)[sequences.owners]
         self.step_sizes: list[int] = sizes.tolist()  # how many sequences are alive at each step
         self._longest_first = torch.as_tensor(longest_first, device=lengths.device)
         self._slots = torch.as_tensor(slots, device=lengths.device)  # where each token lies in the packing

@@ -34,6 +34,10 @@ def family_name(config: ModelConfig) -> str:
     return "pretrained" if config.backbone else "copying" if config.copy else PAPERS
 
 
+def is_recurrent(config: ModelConfig) -> bool:
+    return family_name(config) != "pretrained"
+
+
 def family_settings(system: str, recipe_model: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that choose a system's family: the paper's, unless its name or its recipe says otherwise."""
     chosen = {key: value for key, value in recipe_model.items() if key in _PAPERS_MODEL and system != "reverse"}

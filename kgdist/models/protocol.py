@@ -12,15 +12,7 @@ from torch import Tensor, nn
 from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples
 from kgdist.errors import KgdistError
-from kgdist.models.batch import Sample, to_device
-
-Rows = Mapping[str, Tensor]  # by a table's name among the parameters
-
-
-class Batch(Protocol):
-    @property
-    def targets(self) -> Tensor:
-        """[target tokens]: each target and its EOS, end to end; PAD for filler."""
+from kgdist.models.batch import to_device
 
 
 @dataclass(frozen=True)
@@ -49,9 +41,7 @@ class Model(nn.Module, ABC):
     search: ClassVar[dict[str, float]] = {}  # its defaults for settings of `decode`, which an export keeps
     hypotheses_at_once = 12_800  # the most that a search on a CPU should hold
     longest_reply = 1 << 30  # in tokens
-    has_fixed_shapes = True  # whether its batch may be padded as `batch.py` says, which CUDA graphs need
     fits_fp16 = True  # whether its activations stay within that type's range
-    can_partition = False  # whether each step gives all its parameters dense gradients, which ZeRO needs
 
     def __init__(self, config: ModelConfig, vocabulary: int, reads_facts: bool) -> None:
         super().__init__()
@@ -62,27 +52,21 @@ class Model(nn.Module, ABC):
         """Give a new model its first weights. `target_counts` says how often each token is a target."""
 
     @abstractmethod
-    def lay_out(
-        self, examples: Examples, grounded: bool, sample: Sample | None = None, share_prefixes: bool = False
-    ) -> Batch:
+    def lay_out(self, examples: Examples, grounded: bool, share_prefixes: bool = False) -> Any:
         """The family's batch, on the host.
 
-        `grounded` says whether the step reads facts; this share of it may still have none. `sample` asks for a sampled
-        softmax. `share_prefixes` is a hint, for scoring only, that neighbouring sources begin alike.
+        `grounded` says whether the step reads facts; these examples may still have none. `share_prefixes` is a hint,
+        for scoring only, that neighbouring sources begin alike.
         """
 
-    def table_rows(self, batch: Any) -> Rows:
-        """For each table that is trained by row, the sorted ids of the rows that a batch reads."""
-        return {}
-
     @abstractmethod
-    def forward(self, batch: Any, rows: Rows) -> Tensor:
-        """log P of each target token under teacher forcing. `rows` holds the rows that `table_rows` names."""
+    def forward(self, batch: Any) -> Tensor:
+        """log P of each target and its EOS under teacher forcing, end to end."""
 
     @property
     @abstractmethod
     def output_layer(self) -> tuple[Tensor, Tensor]:
-        """Its weight [vocabulary, D] and bias."""
+        """Its weight [vocabulary, D] and bias. If predictions are logits already, each token's column for a weight."""
 
     @abstractmethod
     def start_decoding(self, examples: Examples) -> Decoder: ...
@@ -126,9 +110,6 @@ class Model(nn.Module, ABC):
         return {}
 
     def batch(self, examples: Examples, share_prefixes: bool = False) -> Any:
-        """Examples on their own, not a share of a step, on the model's device."""
+        """Examples on their own, not those of a step, on the model's device."""
         grounded = self.reads_facts and len(examples.facts) > 0
-        return to_device(self.lay_out(examples, grounded, share_prefixes=share_prefixes), self.device)
-
-    def gather(self, batch: Batch) -> Rows:
-        return {name: self.get_parameter(name).index_select(0, ids) for name, ids in self.table_rows(batch).items()}
+        return to_device(self.lay_out(examples, grounded, share_prefixes), self.device)

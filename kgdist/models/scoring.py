@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from kgdist.data.examples import Examples, starts_of
+from kgdist.data.examples import Examples
 from kgdist.kernels.forms import without_tf32
+from kgdist.knowledge.store import offsets
 from kgdist.models.protocol import Model
 
 
@@ -20,6 +21,6 @@ def score_examples(model: Model, examples: Examples, share_prefixes: bool = Fals
     for chosen in np.split(order, np.flatnonzero(np.diff(load // model.scoring_tokens)) + 1):
         batch = model.batch(examples.take(chosen), share_prefixes)
         with without_tf32(model.device):
-            log_probs = model(batch, model.gather(batch)).double().cpu().numpy()
-        scores[chosen] = np.add.reduceat(log_probs, starts_of(examples.target.lengths[chosen] + 1))
+            log_probs = model(batch).double().cpu().numpy()
+        scores[chosen] = np.add.reduceat(log_probs, offsets(examples.target.lengths[chosen] + 1)[:-1])
     return scores

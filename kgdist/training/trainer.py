@@ -1,7 +1,6 @@
 """The training job: set-up, the step loop, and what happens between steps."""
 
 import contextlib
-import functools
 import math
 import time
 from collections import deque
@@ -11,32 +10,29 @@ from pathlib import Path
 import msgspec
 from torch import Tensor
 
-from kgdist import files
 from kgdist.cluster import stop
 from kgdist.cluster.device import deterministic
 from kgdist.cluster.group import Group, explained_failures, join
-from kgdist.config import Config
+from kgdist.config import Config, Variant
+from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError, Stopped
 from kgdist.evaluation.perplexity import exp_or_inf
 from kgdist.kernels.forms import without_tf32
-from kgdist.models.card import WEIGHTS
-from kgdist.models.export import save_export
-from kgdist.models.storage import load_tensors
+from kgdist.models.card import ModelCard
 from kgdist.outputs import require_writable
 from kgdist.progress import notice
-from kgdist.settings import as_tree, differences, updated
+from kgdist.settings import as_tree, updated
 from kgdist.training.batches.prefetch import read_ahead
-from kgdist.training.batches.sampler import Step
+from kgdist.training.batches.sampler import BatchSampler, Step
 from kgdist.training.batches.staging import staged_dataset
 from kgdist.training.batches.tasks import choose_variant, passes_per_step
 from kgdist.training.engines.deepspeed_config import read_deepspeed_file
-from kgdist.training.engines.dense import ZeroEngine
-from kgdist.training.engines.protocol import Outcome, PendingOutcome, ReplicatedEngine
+from kgdist.training.engines.protocol import Engine, Outcome, PendingOutcome
 from kgdist.training.engines.schedule import Schedule, planned_steps, with_lengths
-from kgdist.training.run.checkpoints import Checkpoints, Progress
-from kgdist.training.run.folder import clear_run, fixed_settings, has_results, open_run, warm_started
+from kgdist.training.run.folder import fixed_settings
 from kgdist.training.run.monitor import Monitor
-from kgdist.training.run.start import model_card, new_sampler, warm_start
+from kgdist.training.run.start import model_card, new_engine, new_model
+from kgdist.training.run.state import RunState
 from kgdist.training.validation import Validator
 
 
@@ -73,78 +69,27 @@ class _Started:
     outcome: PendingOutcome
 
 
+@dataclass
 class Trainer:
-    def __init__(self, config: Config, group: Group, stack: contextlib.ExitStack) -> None:
-        self.group, self.folder = group, Path(config.paths.out)
-        require_writable(self.folder)
-        self.dataset = staged_dataset(config.paths.data, config.train.stage_to)
-        name, self.variant = choose_variant(config, self.dataset)
-        planned = planned_steps(config.train, self.variant, self.dataset)
-        train = with_lengths(config.train, planned)
-        self.config = config = updated(config, self.dataset.settings, {"train": as_tree(train)})  # as it really runs
+    config: Config  # as it really runs
+    group: Group
+    dataset: Dataset
+    variant: Variant
+    sampler: BatchSampler
+    engine: Engine
+    schedule: Schedule
+    validator: Validator
+    card: ModelCard
+    state: RunState
+    monitor: Monitor | None  # rank 0's
+
+    def __post_init__(self) -> None:
+        self.progress, train = self.state.progress, self.config.train
         self._last_step, self._validate_every = train.steps or 0, train.validate_every or 0
-        self.validator = Validator(self.dataset, self.variant, config, group)
-        self.checkpoints = Checkpoints(self.folder / "checkpoints", train.keep_checkpoints)
-        users = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
-        self.sampler = new_sampler(config, self.dataset, self.variant, group.me)
-        self.card = model_card(config, self.dataset, name, self.variant, self.sampler)
-        self._export = functools.partial(
-            save_export, self.folder / "model", self.card, self.dataset.tokenizer, self.sampler.model
-        )
-        self.engine = (ZeroEngine if users.zero_stage else ReplicatedEngine)(self.sampler, group, users)
-        data, scheduler = self.dataset.manifest.fingerprint, users.passed_on.get("scheduler")
-        settings = fixed_settings(config, name, self.variant, data=data, init_from="", scheduler=scheduler)
-        # A run that continues needs nothing of its parent, which may have moved or trained on.
-        started = group.on_leader(lambda: warm_started(self.folder, config.paths.init_from))
-        continues = started is not None and not differences(started, settings | {"init_from": started["init_from"]})
-        parent = started["init_from"] if started and continues else self._warm_start()
-        progress = self.progress = group.on_leader(lambda: self._open(settings | {"init_from": parent}, stack))
-        if progress.step:
-            self.checkpoints.restore(self.engine, progress)
-        elif continues:
-            self._warm_start()
-        self.schedule = Schedule.of(train, planned, progress.step, progress.decay_end, progress.extension)
-        progress.decay_end, progress.extension = self.schedule.decay_end, self.schedule.extension
-        self.monitor = (
-            stack.enter_context(contextlib.closing(Monitor(self.folder, config, self.progress, self.engine.optimizer)))
-            if group.leader
-            else None
-        )
 
     def _say(self, message: str) -> None:
         if self.group.leader:
             notice(message)
-
-    def _warm_start(self) -> str:
-        """The parent's fingerprint, or nothing."""
-        if not (parent := self.config.paths.init_from):
-            return ""
-        fingerprint, note = warm_start(self.engine.model, parent, self.folder, self.dataset, self.group.leader)
-        self._say(note)
-        return fingerprint
-
-    def _open(self, settings: dict, stack: contextlib.ExitStack) -> Progress:
-        stack.enter_context(files.locked(self.folder))
-        stack.callback(self.checkpoints.close)  # a write in the background ends before the lock does
-        open_run(self.folder, settings, self.config)
-        progress = self.checkpoints.newest_good()
-        if progress is None and has_results(self.folder):
-            if not self.config.overwrite:
-                raise KgdistError(
-                    f"every checkpoint of {self.folder} is damaged or missing; "
-                    "restore one, choose another --out, or start again with --overwrite"
-                )
-            clear_run(self.folder)
-        if progress and progress.best_step:
-            self._mend_export(progress.best_step)
-        return progress or Progress()
-
-    def _mend_export(self, best_step: int) -> None:
-        """A job may die between saving its best checkpoint and exporting it. A later export is a better one."""
-        with contextlib.suppress(KgdistError):
-            if msgspec.json.decode(load_tensors(self.folder / "model" / WEIGHTS)[1])["step"] >= best_step:
-                return
-        self._export(self.checkpoints.weights(best_step), best_step)
 
     def _finished(self) -> bool:
         train, progress = self.config.train, self.progress
@@ -171,25 +116,23 @@ class Trainer:
         with without_tf32(self.group.device) if engine.precision == "fp32" else contextlib.nullcontext():
             self._loop()
         best = None if progress.best_loss is None else exp_or_inf(progress.best_loss)
-        return Trained(
-            str(self.folder / "model"), self.card.variant, progress.step, progress.best_step, best, progress.seconds
-        )
+        export = str(self.state.folder / "model")
+        return Trained(export, self.card.variant, progress.step, progress.best_step, best, progress.seconds)
 
     def _loop(self) -> None:
-        """On the tuned path a step is read only once the next is on its way, so the device never waits for the host."""
-        path, leader = self.engine.path, self.group.leader
-        steps = ((step, path.prepare(step)) for step in self.sampler.steps(self.progress.step, path.tuned))
+        engine, leader = self.engine, self.group.leader
+        steps = ((step, engine.prepare(step)) for step in self.sampler.steps(self.progress.step))
         self._agreed, self._saved_at, self._read_at = _Agreed(), self.progress.seconds, time.monotonic()
         origin, started = self._read_at - self.progress.seconds, deque[_Started]()
         with read_ahead(steps, self.group.device) as ready:
             while not self._finished():
                 began = time.monotonic()
-                step, shares = next(ready)
+                step, micro_batches = next(ready)
                 waited = time.monotonic() - began
-                own = _Agreed((began - origin) * leader, self.checkpoints.failed, stop.requested())
-                outcome = self.engine.train_on(step.number, self.schedule.rate(step.number), shares, own.flags())
+                own = _Agreed((began - origin) * leader, self.state.checkpoints.failed, stop.requested())
+                outcome = engine.train_on(step.number, self.schedule.rate(step.number), micro_batches, own.flags())
                 started.append(_Started(step, waited, outcome))
-                if len(started) > path.tuned:
+                if len(started) > engine.steps_in_flight:
                     self._read(started.popleft())
                 planned = step.number % self._validate_every == 0 or step.number >= self._last_step
                 unplanned = self._agreed.signal or self._agreed.save_failed or self._finished()
@@ -211,7 +154,7 @@ class Trainer:
         """Validate, save and stop, as far as each is due. Every step so far has been read."""
         progress, signal = self.progress, self._agreed.signal
         if self._agreed.save_failed:
-            self.group.on_leader(self.checkpoints.wait)
+            self.group.on_leader(self.state.checkpoints.wait)
         scheduled = progress.step % self._validate_every == 0
         improved = (scheduled or self._finished()) and self._validate(scheduled)
         last = bool(signal) or self._finished()
@@ -262,11 +205,36 @@ class Trainer:
 
     def _save(self, optimizer: dict[str, Tensor], last: bool) -> None:
         assert self.monitor
-        progress = self.progress
+        progress, state = self.progress, self.state
         progress.log_sizes = self.monitor.sizes()
-        self.checkpoints.save(
-            self.engine, optimizer, progress, self._export if progress.best_step == progress.step else None, last
-        )
+        export = state.export if progress.best_step == progress.step else None
+        state.checkpoints.save(self.engine, optimizer, progress, export, last)
+
+
+def build_trainer(config: Config, group: Group, stack: contextlib.ExitStack) -> Trainer:
+    """Whatever can be refused is, before the run's folder is touched. `stack` closes what is opened."""
+    require_writable(folder := Path(config.paths.out))
+    dataset = staged_dataset(config.paths.data, config.train.stage_to)
+    name, variant = choose_variant(config, dataset)
+    planned = planned_steps(config.train, variant, dataset)
+    config = updated(config, dataset.settings, {"train": as_tree(with_lengths(config.train, planned))})
+    deepspeed_file = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
+
+    validator = Validator(dataset, variant, config, group)
+    model, sampler = new_model(config, dataset, variant, group.me)
+    card = model_card(config, dataset, name, variant, model, sampler.streams)
+    engine = new_engine(model, sampler, group, deepspeed_file)
+
+    data, scheduler = dataset.manifest.fingerprint, deepspeed_file.passed_on.get("scheduler")
+    settings = fixed_settings(config, name, variant, data=data, init_from="", scheduler=scheduler)
+    state = RunState(config, group, dataset, card, engine)
+    progress = state.resume(settings, stack)
+    schedule = Schedule.of(config.train, planned, progress.step, progress.decay_end, progress.extension)
+    progress.decay_end, progress.extension = schedule.decay_end, schedule.extension
+    monitor = None
+    if group.leader:
+        monitor = stack.enter_context(contextlib.closing(Monitor(folder, config, progress, engine.optimizer)))
+    return Trainer(config, group, dataset, variant, sampler, engine, schedule, validator, card, state, monitor)
 
 
 def train(config: Config) -> Trained:
@@ -274,4 +242,4 @@ def train(config: Config) -> Trained:
     with explained_failures(config.train.timeout_seconds), contextlib.ExitStack() as stack:
         if config.train.deterministic:
             stack.enter_context(deterministic())
-        return Trainer(config, join(config.train.timeout_seconds, config.device), stack).run()
+        return build_trainer(config, join(config.train.timeout_seconds, config.device), stack).run()

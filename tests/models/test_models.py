@@ -1,5 +1,7 @@
 """Each family against a plain reference of its own."""
 
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +10,11 @@ from hypothesis import strategies as st
 
 from benchmarks.textbook import Textbook
 from kgdist.kernels.forms import using
-from kgdist.models.batch import Sample, map_tensors
+from kgdist.models.batch import map_tensors
 from kgdist.models.dropout import Dropout
+from kgdist.models.recurrent.batch import Sample
 from kgdist.models.scoring import score_examples
-from kgdist.training.batches.tasks import sample_vocabulary
+from kgdist.training.engines.recurrent.layout import sample_vocabulary
 from tests.helpers import gradients_of, random_examples, random_model, whole_gradients
 from tests.models.copying_reference import CopyingReference
 
@@ -46,7 +49,7 @@ def test_the_copying_model_equals_its_reference(facts, sizes):
 @given(st.integers(0, 1000), st.booleans(), st.booleans(), st.booleans(), st.sampled_from(["cpu", "plain"]))
 def test_filler_changes_no_loss_or_gradient(seed, copy, facts, sampled, form):
     model, examples = random_model(copy=copy), random_examples(seed, count=4, facts=facts, lowest=4)
-    sample = Sample(*sample_vocabulary(examples.target.append(3).values, 40, 3, 0, seed)) if sampled else None
+    sample = sample_vocabulary(examples.target.append(3).values, 40, 3, 0, seed) if sampled else None
     batch = model.lay_out(examples, grounded=True, sample=sample)
 
     def longer(_, tensor):
@@ -70,10 +73,10 @@ def test_the_devices_bf16_pass_is_near_the_cpus_fp32_one(device, copy):
 
 def test_a_sample_of_all_words_is_the_exact_softmax_and_the_normaliser_is_unbiased():
     model, examples = random_model(), random_examples(0)
-    sampled = gradients_of(model, model.lay_out(examples, True, Sample(np.arange(40), np.ones(40))))
+    sampled = gradients_of(model, model.lay_out(examples, True, sample=Sample(np.arange(40), np.ones(40))))
     assert_gradients(model, sampled, whole_gradients(model, gradients_of(model, model.batch(examples))))
     mass, needed = 1 / np.arange(1, 2001) ** 1.1, np.array([3, 1500])
-    samples = [sample_vocabulary(needed, 2000, 200, 0, step) for step in range(300)]
+    samples = [astuple(sample_vocabulary(needed, 2000, 200, 0, step)) for step in range(300)]
     assert all(np.isin(needed, ids).all() for ids, _ in samples)
     assert np.mean([len(ids) for ids, _ in samples]) == pytest.approx(200, rel=0.05)
     assert np.mean([mass[ids] @ weights for ids, weights in samples]) == pytest.approx(mass.sum(), rel=0.01)

@@ -21,7 +21,7 @@ from kgdist.models.pretrained import batch
 from kgdist.models.pretrained.hub import load_tokenizer
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
-from tests.helpers import from_hub, gradients_of
+from tests.helpers import from_hub
 from tests.pretrained.backbones import GPT2, T5, TINY, theirs
 
 ROWS = [
@@ -66,7 +66,7 @@ def their_log_prob(network, tokenizer, prompt, reply_ids):
 
 @pytest.mark.parametrize("name", [T5, GPT2, *TINY])
 def test_losses_and_gradients_are_transformers_own(backbone, name, device, monkeypatch):
-    monkeypatch.setitem(batch.PASS_COST, device.type, 8)  # so that even these few rows fall into several rectangles
+    monkeypatch.setitem(batch.PASS_COST, device.type, 8)  # so that even these few rows fall into several buckets
     (model, tokenizer), network = ours(backbone(name), device), theirs(backbone(name))
     own = transformers.AutoTokenizer.from_pretrained(backbone(name))
     replies = [own(f" {row.response}", add_special_tokens=False).input_ids for row in ROWS]
@@ -75,10 +75,10 @@ def test_losses_and_gradients_are_transformers_own(backbone, name, device, monke
     assert score_examples(model, examples) == pytest.approx(expected.tolist(), abs=2e-3)
     assert len(model.batch(examples).inputs) > 1
     (-expected.sum() / sum(len(reply) + 1 for reply in replies)).backward()
-    found = gradients_of(model, model.batch(examples)).by_name
+    (-model(model.batch(examples)).mean()).backward()
     overall = torch.stack([parameter.grad.norm() for parameter in network.parameters()]).norm()
     for key, parameter in network.named_parameters():
-        assert (found[f"backbone.network.{key}"].values.cpu() - parameter.grad).norm() < 1e-3 * overall, key
+        assert (model.backbone.network.get_parameter(key).grad.cpu() - parameter.grad).norm() < 1e-3 * overall, key
 
 
 @pytest.mark.parametrize("name", [T5, GPT2, *TINY])

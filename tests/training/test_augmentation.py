@@ -68,10 +68,10 @@ def test_a_row_declines_only_when_facts_that_it_rests_on_are_gone():
 
 
 def test_a_rows_changes_do_not_depend_on_its_neighbours():
-    examples, lots = encode_rows(ROWS * 10, TOKENIZER), scramble(np.arange(40))
+    examples, seeds = encode_rows(ROWS * 10, TOKENIZER), scramble(np.arange(40))
     augment, some = Augmenter(TOKENIZER, KnowledgeConfig(), 0.7, 0.5), np.arange(1, 40, 3)
     np.testing.assert_equal(
-        augment(examples, lots).take(some).arrays(), augment(examples.take(some), lots[some]).arrays()
+        augment(examples, seeds).take(some).arrays(), augment(examples.take(some), seeds[some]).arrays()
     )
 
 

@@ -17,7 +17,7 @@ def rates(run):
 
 
 def test_a_worked_schedule():
-    schedule = Schedule.of(TrainConfig(steps=299, learning_rate=1, warmup_steps=10), 100, 0, 0, (0, 0))
+    schedule = Schedule.of(TrainConfig(steps=299, learning_rate=1, warmup_steps=10), 100, 0, 100, (0, 0))
     expected = {1: 0.1 * 0.9902, 10: 0.902, 50: 0.51, 100: 0.02, 105: 0.25 * 0.9755, 200: 0.255, 299: 0.5 * 0.0249}
     assert {step: schedule.rate(step) for step in expected} == pytest.approx(expected)
     assert Schedule.of(TrainConfig(), 0, 0, 0, (0, 0)).rate(10**6) == 0.001
@@ -34,6 +34,16 @@ def test_length_and_decay_follow_the_data(tmp_path, capsys, rows, steps):
 def test_of_steps_and_epochs_the_last_set_wins():
     assert load_config(["copy"], ["train.steps=7"]).train.steps == 7
     assert load_config(["paper"], ["train.epochs=3"]).train.steps is load_config(["laptop"]).train.steps is None
+
+
+def test_a_new_run_decays_over_the_steps_that_it_is_given_and_a_begun_one_keeps_its_decay(tmp_path):
+    data, epochs = prepared(tmp_path, {"holdout.rows": 0}, train=numbered(120)), {"train.epochs": 10}
+    trained(data, tmp_path / "new", epochs, {"train.steps": 8})
+    assert rates(tmp_path / "new") == pytest.approx([0.001 * (1 - 0.98 * step / 8) for step in range(1, 9)])
+    trained(data, tmp_path / "begun", epochs, {"train.max_minutes": 1e-9})
+    assert len(rates(tmp_path / "begun")) < 8
+    trained(data, tmp_path / "begun", epochs, {"train.steps": 8})
+    assert rates(tmp_path / "begun") == pytest.approx([0.001 * (1 - 0.98 * step / 100) for step in range(1, 9)])
 
 
 def test_a_finished_run_is_extended_at_a_useful_rate_and_resumes_within_that(tmp_path):

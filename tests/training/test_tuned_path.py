@@ -4,6 +4,7 @@ import itertools
 import json
 import sys
 import threading
+import weakref
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -21,12 +22,14 @@ from kgdist.models.export import load_export
 from kgdist.settings import build_config
 from kgdist.training.batches.tasks import choose_variant, draw_tasks
 from kgdist.training.engines import protocol as engine
-from kgdist.training.engines.optimizer import LossScale, RowOptimizer
+from kgdist.training.engines.optimizer import LossScale
+from kgdist.training.engines.recurrent import paths
 from kgdist.training.engines.recurrent.capacities import Capacities
-from kgdist.training.engines.recurrent.graphs import Recorder
+from kgdist.training.engines.recurrent.graphs import Program, Recorder
+from kgdist.training.engines.recurrent.lazy_adam import RowOptimizer
 from kgdist.training.engines.recurrent.paths import TunedPath
 from kgdist.training.run import checkpoints
-from kgdist.training.run.start import new_sampler
+from kgdist.training.run.start import new_model
 from tests.helpers import TINY, finish, kgdist, logged_steps, losses, prepared, sets, start_ranks, trained, wait_until
 
 TUNED = {"train.cuda_graphs": True}
@@ -44,9 +47,9 @@ def wide(tmp_path_factory):
     return prepared(tmp_path_factory.mktemp("wide"), {"knowledge.top_k": 12}, train=rows, general=rows[::2])
 
 
-def sampler_of(data, *layers, rank=0, ranks=1):
+def model_and_sampler(data, *layers, rank=0, ranks=1):
     config = build_config(TINY, *layers)
-    return new_sampler(config, data, choose_variant(config, data)[1], Identity(rank=rank, size=ranks))
+    return new_model(config, data, choose_variant(config, data)[1], Identity(rank=rank, size=ranks))
 
 
 @pytest.mark.parametrize(("ranks", "batch", "passes"), [(1, 12, 1), (1, 12, 2), (2, 12, 2), (3, 13, 1), (3, 40, 1)])
@@ -57,8 +60,8 @@ def test_training_equals_the_textbook_models(wide, tmp_path, ranks, batch, passe
     outputs = finish(start_ranks(ranks, "train", "--data", wide.folder, "--out", tmp_path, *sets(TINY, settings)))
     assert "steps take the tuned path" in outputs[0]
 
-    sampler, expected = sampler_of(wide, settings), []
-    textbook = Textbook(sampler.model)
+    (model, sampler), expected = model_and_sampler(wide, settings), []
+    textbook = Textbook(model)
     optimizer = torch.optim.Adam(textbook.parameters(), 0.01, eps=1e-5)
     for entry, earlier in itertools.islice(draw_tasks([stream.mix for stream in sampler.streams], 0), 12):
         (loss := textbook(sampler.streams[entry].read(earlier * batch, batch))).backward()
@@ -106,15 +109,15 @@ def test_a_deterministic_run_with_dropout_resumes_bit_for_bit(wide, tmp_path):
 
 
 def test_shapes_are_few_follow_from_the_step_alone_and_agree_between_ranks_where_they_must(wide):
-    samplers = [sampler_of(wide, rank=rank, ranks=2) for rank in range(2)]
-    capacities, seen = list(map(Capacities, samplers)), set()
-    for steps in itertools.islice(zip(*(sampler.steps(0, True) for sampler in samplers)), 200):
+    models, samplers = zip(*(model_and_sampler(wide, rank=rank, ranks=2) for rank in range(2)))
+    capacities, seen = list(map(Capacities, models, samplers)), set()
+    for steps in itertools.islice(zip(*(sampler.steps(0) for sampler in samplers)), 200):
         [first], [second] = (own.pack(step) for own, step in zip(capacities, steps))
         common = [[entry for entry in packed.shapes if "global_rows" in entry[0]] for packed in (first, second)]
         assert common[0] == common[1] != []
         seen.add(first.shapes)
     assert 2 <= len(seen) < 10
-    [resumed] = Capacities(samplers[0]).pack(next(samplers[0].steps(199, True)))
+    [resumed] = Capacities(models[0], samplers[0]).pack(next(samplers[0].steps(199)))
     assert resumed.shapes == first.shapes
     torch.testing.assert_close(*(tensors_of(one.unpack(one.buffer)) for one in (resumed, first)), atol=0, rtol=0)
 
@@ -148,11 +151,11 @@ def test_a_step_makes_only_calls_that_a_graph_can_hold_and_the_same_ones_for_any
     for module, name in ((gru_triton, "_forward"), (gru_triton, "_backward"), (loss_triton, "_log_prob_and_gradient")):
         monkeypatch.setattr(module, name, MagicMock())
     monkeypatch.setattr(Dropout, "forward", lambda self, inputs: torch.native_dropout(inputs, self.p, True)[0])
-    sampler, fp16 = sampler_of(wide, settings, {"model.dropout": 0.1}), "train.precision" in settings
-    optimizer = RowOptimizer(sampler.model.trained_parameters(), sampler.config, LossScale(fp16, torch.device("cpu")))
-    path = TunedPath(sampler.model, optimizer, torch.float16 if fp16 else torch.bfloat16, Capacities(sampler))
+    (model, sampler), fp16 = model_and_sampler(wide, settings, {"model.dropout": 0.1}), "train.precision" in settings
+    optimizer = RowOptimizer(model.trained_parameters(), sampler.config, LossScale(fp16, torch.device("cpu")))
+    path = TunedPath(model, optimizer, torch.float16 if fp16 else torch.bfloat16, Capacities(model, sampler))
     by_shape = {}
-    for step in itertools.islice(sampler.steps(0, True), 8):
+    for step in itertools.islice(sampler.steps(0), 8):
         packed = path.prepare(step)[0]
         path.compute(packed)
         with Calls() as calls:
@@ -167,7 +170,7 @@ def fail(error):
     return MagicMock(side_effect=error)
 
 
-@pytest.mark.parametrize("fault", ["build", "fit", "capture", "loss", "gradient", "asked", "scheduler"])
+@pytest.mark.parametrize("fault", ["build", "fit", "capture", "loss", "gradient", "update", "asked", "scheduler"])
 def test_each_fallback_takes_the_plain_path_and_says_why(wide, tmp_path, monkeypatch, capsys, interpreter, fault):
     from kgdist.kernels import gru_triton, loss_triton
 
@@ -182,6 +185,8 @@ def test_each_fallback_takes_the_plain_path_and_says_why(wide, tmp_path, monkeyp
         monkeypatch.setattr(loss_triton.TargetLogProbs, "apply", lambda *given: log_probs(*given) - 1)
     elif fault == "gradient":
         monkeypatch.setattr(gru_triton, "product_fp32", lambda *given: -product(*given))
+    elif fault == "update":
+        monkeypatch.setattr(Recorder, "record", lambda _, program: Program(program.compute, lambda _: None))
     elif fault == "asked":
         settings = {"train.cuda_graphs": False}
     else:
@@ -192,19 +197,38 @@ def test_each_fallback_takes_the_plain_path_and_says_why(wide, tmp_path, monkeyp
     [note] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("steps take the plain path")]
     causes = {"build": "gru_triton", "fit": "width 16 does not fit", "capture": "not permitted", "loss": "its loss is"}
     causes |= {"gradient": "weight_hh_l0 is 200% off", "asked": "cuda_graphs=false", "scheduler": "OneCycle"}
+    causes["update"] = "its optimizer does not move"
     assert causes[fault] in note
     trained(wide, tmp_path / "plain", SHORT)
     assert losses(tmp_path / "fallen") == losses(tmp_path / "plain")
 
 
-def test_a_capture_that_fails_in_mid_run_costs_only_the_graphs(wide, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("part", ["warm_up", "record"])
+def test_a_new_shape_that_runs_out_of_memory_in_mid_run_costs_only_the_graphs(
+    wide, tmp_path, monkeypatch, capsys, part
+):
     trained(wide, tmp_path / "plain")
-    captures = itertools.count()  # the check at the start makes one for each of two streams
+    shapes, own = itertools.count(), getattr(Recorder, part)  # the check at the start has one for each of two streams
     out_of_memory = fail(torch.OutOfMemoryError("out of memory"))
-    monkeypatch.setattr(Recorder, "record", lambda _, program: program if next(captures) < 3 else out_of_memory())
+    monkeypatch.setattr(Recorder, part, lambda *given: own(*given) if next(shapes) < 3 else out_of_memory())
     trained(wide, tmp_path / "tuned", TUNED)
     assert capsys.readouterr().err.count("going on without CUDA graphs") == 1
     assert losses(tmp_path / "tuned") == pytest.approx(losses(tmp_path / "plain"), abs=1e-4)
+
+
+def test_an_old_shapes_graphs_are_freed_before_a_new_one_warms_up(wide, tmp_path, monkeypatch):
+    programs, alive, warm_up = [], [], Recorder.warm_up
+
+    def counting(recorder, program):
+        alive.append(sum(earlier() is not None for earlier in programs))
+        programs.append(weakref.ref(program))
+        return warm_up(recorder, program)
+
+    monkeypatch.setattr(paths, "_KEPT_PROGRAMS", 1)
+    monkeypatch.setattr(Recorder, "warm_up", counting)
+    trained(wide, tmp_path, TUNED)
+    assert len(alive) > 3
+    assert not any(alive)
 
 
 def test_one_ranks_trouble_puts_all_on_the_plain_path_and_doctor_says_so(wide, tmp_path):

@@ -1,4 +1,4 @@
-"""Sequences in a few rectangles of like lengths, so that little work is spent on padding."""
+"""Sequences in a few buckets of like lengths, so that little work is spent on padding."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgdist.data.examples import Ragged, spans
+from kgdist.data.examples import Ragged
+from kgdist.knowledge.retrieval import joined_ranges
 from kgdist.models.batch import indices
 
 # What one more pass through a network costs, in tokens. A GPU needs many to be busy at all.
@@ -15,7 +16,7 @@ _MOST_CUTS = 64  # the places between sequences that are considered
 
 
 @dataclass(frozen=True)
-class Rectangle:
+class LengthBucket:
     numbers: Tensor  # [rows]: which sequences these are
     tokens: Tensor  # [rows, longest], padded on the right
     mask: Tensor  # [rows, longest]: true for real tokens
@@ -23,13 +24,12 @@ class Rectangle:
 
 @dataclass(frozen=True)
 class PretrainedBatch:
-    prompts: list[Rectangle]  # what an encoder reads; none for a causal model
-    prompt_places: Tensor  # [examples, longest prompt]: where each token lies among those rectangles' cells
+    prompts: list[LengthBucket]  # what an encoder reads; none for a causal model
+    prompt_places: Tensor  # [examples, longest prompt]: where each token lies among those buckets' cells
     prompt_mask: Tensor  # [examples, longest prompt]
-    inputs: list[Rectangle]  # what the decoder reads
+    inputs: list[LengthBucket]  # what the decoder reads
     places: Tensor  # [target tokens]: the cells of `inputs` that predict them
     labels: Tensor  # [target tokens], in the backbone's ids
-    targets: Tensor  # the same in kgdist's
 
 
 def padded(sequences: Ragged) -> tuple[Tensor, Tensor]:
@@ -51,13 +51,13 @@ def _cheapest_cuts(lengths: list[int], pass_cost: int) -> list[int]:
     return best[len(lengths)][1][1:]
 
 
-def in_rectangles(sequences: Ragged, pass_cost: int) -> tuple[list[Rectangle], Ragged]:
-    """Also, for each token, its place among all the rectangles' cells."""
+def by_length(sequences: Ragged, pass_cost: int) -> tuple[list[LengthBucket], Ragged]:
+    """Also, for each token, its place among all the buckets' cells."""
     order = np.argsort(sequences.lengths, kind="stable")
-    rectangles, starts, cells = [], np.empty(len(sequences), np.int64), 0
+    buckets, starts, cells = [], np.empty(len(sequences), np.int64), 0
     for numbers in np.split(order, _cheapest_cuts(sequences.lengths[order].tolist(), pass_cost)):
         tokens, mask = padded(sequences.take(numbers))
-        rectangles.append(Rectangle(indices(numbers), tokens, mask))
+        buckets.append(LengthBucket(indices(numbers), tokens, mask))
         starts[numbers] = cells + np.arange(len(numbers)) * tokens.shape[1]
         cells += tokens.numel()
-    return rectangles, Ragged(spans(starts, sequences.lengths), sequences.lengths)
+    return buckets, Ragged(joined_ranges(starts, sequences.lengths), sequences.lengths)

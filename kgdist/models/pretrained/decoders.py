@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -11,15 +10,17 @@ from kgdist.models.pretrained.backbone import Backbone
 from kgdist.models.protocol import Prediction
 
 
+def _decline_if_empty(logits: Tensor, offsets: Tensor, places: Tensor) -> None:
+    logits[..., DECLINE] = logits[..., EOS]
+
+
 class BackboneDecoder:
-    def __init__(
-        self, backbone: Backbone, ids: Tensor, bias: Tensor, first: Tensor, mask: Tensor, encoded: Tensor | None
-    ) -> None:
+    def __init__(self, backbone: Backbone, ids: Tensor, first: Tensor, mask: Tensor, encoded: Tensor | None) -> None:
         """`first` [B, tokens] is read first: a start token, or a causal model's prompts padded on the left.
 
-        `ids` gives the backbone's id for each of kgdist's, and `bias` is -inf for those of them that stand for none.
+        `ids` gives the backbone's id for each of kgdist's.
         """
-        self._backbone, self._ids, self._unused = backbone, ids, bias.isinf()
+        self._backbone, self._ids = backbone, ids
         self._first, self._mask, self._encoded = first, mask, encoded
         self._cache: Any = None
         self._sources, self._width = len(first), 1
@@ -32,18 +33,7 @@ class BackboneDecoder:
         # Once the cache has the prompt's keys and values, only the shape of its states is looked at.
         encoded = self._encoded if is_first or self._encoded is None else self._encoded[:1].expand(len(inputs), -1, -1)
         outputs, self._cache = backbone(inputs, self._mask, encoded, self._cache, keep_cache=True)
-        last = outputs[:, -1].float().unflatten(0, tokens.shape)
-
-        def revise(logits: Tensor, offsets: Tensor, places: Tensor) -> None:
-            if backbone.gives_logits:
-                log_probs = last.log_softmax(2)[..., self._ids].masked_fill(self._unused, -torch.inf)
-                logits.scatter_(2, places.expand_as(log_probs), log_probs)
-                offsets.zero_()
-            if is_first:
-                logits[..., DECLINE] = logits[..., EOS]
-
-        hidden = last[..., :1] if backbone.gives_logits else last
-        return Prediction(hidden, revise if is_first or backbone.gives_logits else None)
+        return Prediction(outputs[:, -1].float().unflatten(0, tokens.shape), _decline_if_empty if is_first else None)
 
     def reorder(self, sources: Tensor, parents: Tensor) -> None:
         rows = (sources[:, None] * self._width + parents).flatten()

@@ -41,17 +41,17 @@ transformers.AttentionInterface.register(ATTENTION, _attention)
 transformers.AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
-def _by_row_on_a_cpu(table: nn.Embedding, _: object) -> None:
-    table.sparse &= table.weight.is_cpu
+def _sum_word_gradients_by_row(network: Any) -> None:
+    """On a CPU, each of a batch's passes would fill a gradient as large as the table. Only their sum is dense."""
+    words = network.get_input_embeddings().weight
+    words.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", weight.grad.to_dense()))
+    for table in network.modules():
+        if isinstance(table, nn.Embedding) and table.weight is words:
+            table.register_forward_pre_hook(lambda table, _: setattr(table, "sparse", table.weight.is_cpu))
 
 
 def use_faster_layers(network: Any) -> None:
-    # A batch takes several passes, and each would fill a gradient as large as the table. Only their sum is made dense.
-    words = network.get_input_embeddings().weight
-    for table in network.modules():
-        if isinstance(table, nn.Embedding) and table.weight is words:
-            table.sparse = True
-            table.register_forward_pre_hook(_by_row_on_a_cpu)
+    _sum_word_gradients_by_row(network)
     for parent in list(network.modules()):
         for name, layer in parent.named_children():
             if type(layer) is NewGELUActivation:  # one pass over its input, not eight

@@ -16,13 +16,13 @@ from kgdist.data.examples import Examples, Ragged
 from kgdist.data.tokenizer import BOS, EOS, PAD, SEP, SPECIALS, UNK, Tokenizer
 from kgdist.errors import KgdistError
 from kgdist.kernels.loss import target_log_probs
-from kgdist.models.batch import Sample, indices, to_device
+from kgdist.models.batch import indices, to_device
 from kgdist.models.pretrained import hub, lora
 from kgdist.models.pretrained.backbone import Backbone
-from kgdist.models.pretrained.batch import PASS_COST, PretrainedBatch, Rectangle, in_rectangles, padded
+from kgdist.models.pretrained.batch import PASS_COST, LengthBucket, PretrainedBatch, by_length, padded
 from kgdist.models.pretrained.decoders import BackboneDecoder
 from kgdist.models.pretrained.prompts import Prompter
-from kgdist.models.protocol import Model, Rows
+from kgdist.models.protocol import Model
 from kgdist.models.scoring import score_examples
 
 _CACHE_BYTES = 1 << 30  # of keys and values in a search, were each hypothesis of the usual length
@@ -33,7 +33,7 @@ class PretrainedModel(Model):
     scoring_tokens = 6_000
     vary_share, decline_share = 0.25, 0.08
     search: ClassVar[dict[str, float]] = {"beam_size": 1, "contrast": 1.0}
-    has_fixed_shapes, fits_fp16, can_partition = False, False, True
+    fits_fp16 = False
 
     def __init__(self, config: ModelConfig, tokenizer: BackboneTokenizer, reads_facts: bool, network: Any) -> None:
         super().__init__(config, len(tokenizer), reads_facts)
@@ -97,29 +97,23 @@ class PretrainedModel(Model):
     def _start_token(self) -> int:
         return self.backbone.network.config.decoder_start_token_id
 
-    def lay_out(
-        self, examples: Examples, grounded: bool, sample: Sample | None = None, share_prefixes: bool = False
-    ) -> PretrainedBatch:
-        if sample:
-            raise KgdistError("train.softmax_samples is for the GRU models; set it to 0 with model.backbone")
+    def lay_out(self, examples: Examples, grounded: bool, share_prefixes: bool = False) -> PretrainedBatch:
         prompts, cost = self._prompter(examples, grounded), PASS_COST[self.device.type]
-        replies, targets = (
-            replace(examples.target, values=self._ids[examples.target.values]),
-            examples.target.append(EOS),
-        )
+        replies = replace(examples.target, values=self._ids[examples.target.values])
+        targets = examples.target.append(EOS)
         if self.backbone.is_causal:
             in_turn = np.arange(2 * len(examples)).reshape(2, -1).T.flatten()
             read = Ragged(Ragged.join([prompts, replies]).take(in_turn).values, prompts.lengths + replies.lengths)
-            encoded, prompt_places = list[Rectangle](), prompts.take(np.empty(0, int))
+            encoded, prompt_places = list[LengthBucket](), prompts.take(np.empty(0, int))
         else:
             read = replies.prepend(self._start_token())
-            encoded, prompt_places = in_rectangles(prompts, cost)
+            encoded, prompt_places = by_length(prompts, cost)
         if read.lengths.max() > self.backbone.positions:
             raise KgdistError(
                 f"model.backbone reads {self.backbone.positions} tokens at most, and a response of "
                 f"{replies.lengths.max()} takes it past that; shorten it, or lower tokenizer.max_target_tokens"
             )
-        inputs, cells = in_rectangles(read, cost)
+        inputs, cells = by_length(read, cost)
         places, mask = padded(prompt_places)
         return PretrainedBatch(
             prompts=encoded,
@@ -128,14 +122,13 @@ class PretrainedModel(Model):
             inputs=inputs,
             places=indices(cells.tails(targets.lengths).values),
             labels=indices(self._ids[targets.values]),
-            targets=indices(targets.values),
         )
 
-    def _encode(self, prompts: list[Rectangle]) -> Tensor:
+    def _encode(self, prompts: list[LengthBucket]) -> Tensor:
         """[cells, width]."""
         return torch.cat([self.backbone.encode(own.tokens, own.mask).flatten(0, 1) for own in prompts])
 
-    def forward(self, batch: PretrainedBatch, rows: Rows) -> Tensor:
+    def forward(self, batch: PretrainedBatch) -> Tensor:
         """Padding on the right needs no mask in a decoder, since no real token looks ahead."""
         encoded, outputs = self._encode(batch.prompts) if batch.prompts else None, []
         for own in batch.inputs:
@@ -150,20 +143,17 @@ class PretrainedModel(Model):
             return -cross_entropy(predicting.float(), batch.labels, reduction="none")
         return target_log_probs(predicting, *self.backbone.output_layer, batch.labels)
 
-    def _by_own_ids(self) -> tuple[Tensor, Tensor]:
-        """The backbone's id and bias for each of kgdist's. Each row counts once, so the softmax is the backbone's."""
-        ids, stored = torch.as_tensor(self._ids, device=self.device), self._tokenizer.stored
-        bias = self.backbone.output_layer[1][ids]
-        bias[
-            [PAD, BOS, SEP, SPECIALS + stored.end, UNK if stored.unknown is None else SPECIALS + stored.unknown]
-        ] = -torch.inf
-        return ids, bias
-
     @property
     def output_layer(self) -> tuple[Tensor, Tensor]:
-        """Where the backbone gives logits itself, this is a blank that the decoder overwrites."""
-        ids, bias = self._by_own_ids()
-        return bias.new_zeros(len(ids), 1) if self.backbone.gives_logits else self.backbone.output_layer[0][ids], bias
+        """By kgdist's ids. Each of the backbone's counts once, so the softmax is the backbone's."""
+        ids, stored = torch.as_tensor(self._ids, device=self.device), self._tokenizer.stored
+        if self.backbone.gives_logits:
+            weight, bias = ids, torch.zeros(len(ids), device=self.device)
+        else:
+            weight, bias = (part[ids] for part in self.backbone.output_layer)
+        unknown = UNK if stored.unknown is None else SPECIALS + stored.unknown
+        bias[[PAD, BOS, SEP, SPECIALS + stored.end, unknown]] = -torch.inf
+        return weight, bias
 
     def start_decoding(self, examples: Examples) -> BackboneDecoder:
         prompts, encoded = self._prompter(examples, self.reads_facts), None
@@ -171,11 +161,11 @@ class PretrainedModel(Model):
             backwards = padded(Ragged(prompts.values[::-1], prompts.lengths[::-1]))
             first, mask = (part.flip(0, 1).to(self.device) for part in backwards)
         else:
-            rectangles, cells = in_rectangles(prompts, PASS_COST[self.device.type])
+            buckets, cells = by_length(prompts, PASS_COST[self.device.type])
             places, mask = (part.to(self.device) for part in padded(cells))
-            encoded = self._encode(to_device(rectangles, self.device))[places]
+            encoded = self._encode(to_device(buckets, self.device))[places]
             first = torch.full_like(places[:, :1], self._start_token())
-        return BackboneDecoder(self.backbone, *self._by_own_ids(), first, mask, encoded)
+        return BackboneDecoder(self.backbone, torch.as_tensor(self._ids, device=self.device), first, mask, encoded)
 
     def fact_weights(self, examples: Examples) -> list[list[float]]:
         """How much less likely the target is without each fact: in nats, or as shares if those exceed one in all."""

@@ -1,18 +1,23 @@
 """What the GRU families have in common: an encoder and a decoder, each a stack of GRUs, and an output layer."""
 
 import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kgdist.config import ModelConfig
+from kgdist.data.examples import Examples
 from kgdist.kernels.gru import gru
 from kgdist.kernels.loss import target_log_probs
-from kgdist.models.batch import Candidates, Sequences
 from kgdist.models.dropout import Dropout
 from kgdist.models.protocol import Model
+from kgdist.models.recurrent.batch import Candidates, Sample, Sequences
 
+Rows = Mapping[str, Tensor]  # by a table's name among the parameters
 IMPOSSIBLE = -1e4  # as a logarithm; finite, so that its gradient is zero and not NaN, in fp16 too
 
 
@@ -62,6 +67,8 @@ class DecoderStates:
 
 
 class RecurrentModel(Model):
+    """What the recurrent engine asks beyond `Model`: tables by row, a sampled softmax, and batches that take filler."""
+
     def __init__(self, config: ModelConfig, vocabulary: int, reads_facts: bool) -> None:
         super().__init__(config, vocabulary, reads_facts)
         self.target_table = nn.Parameter(torch.empty(vocabulary, config.vector_size))
@@ -69,6 +76,20 @@ class RecurrentModel(Model):
         self.encoder = GRUStack(config.vector_size, config.hidden_size, config.layers, config.dropout)
         self.decoder = GRUStack(config.vector_size, config.hidden_size, config.layers, config.dropout)
         self.dropout = Dropout(config.dropout)
+
+    @abstractmethod
+    def lay_out(
+        self, examples: Examples, grounded: bool, share_prefixes: bool = False, sample: Sample | None = None
+    ) -> Any:
+        """`sample` asks for a sampled softmax. The batch has `targets` [target tokens], where PAD marks filler."""
+
+    def table_rows(self, batch: Any) -> Rows:
+        """For each table that is trained by row, the sorted ids of the rows that a batch reads."""
+        return {}
+
+    @abstractmethod
+    def forward(self, batch: Any, rows: Rows | None = None) -> Tensor:
+        """In training, `rows` holds the rows that `table_rows` names, and they get the tables' gradients."""
 
     @torch.no_grad()
     def initialise(self, seed: int, target_counts: np.ndarray | None = None) -> None:

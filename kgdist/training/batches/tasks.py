@@ -1,6 +1,5 @@
 """What step t trains on. All of it follows from the seed, the data and t."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -58,20 +57,3 @@ def passes_per_step(variant: Variant, dataset: Dataset, batch_size: int) -> dict
     """How much of each stream a step reads, on average."""
     total = sum(mix.ratio for mix in variant.mix)
     return {mix.stream: batch_size * mix.ratio / total / dataset.manifest.streams[mix.stream] for mix in variant.mix}
-
-
-def sample_vocabulary(
-    needed: np.ndarray, size: int, samples: int, seed: int, step: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Ids for a sampled softmax, and how many words each stands for.
-
-    The step's own words are all there. Of the others, word i is drawn with a chance proportional to 1 / i,
-    as ids are roughly in order of frequency, and is weighted by the inverse, so the normaliser stays unbiased.
-    """
-    certain = samples / (1 + math.log(max(size / samples, 1)))
-    for _ in range(8):  # solve certain * (1 + log(size / certain)) = samples
-        certain = samples / (1 + math.log(max(size / certain, 1)))
-    chance = np.minimum(1.0, certain / np.arange(1, size + 1))
-    chance[needed] = 1.0
-    ids = np.flatnonzero(np.random.default_rng([seed, step, 1]).random(size) < chance)
-    return ids, 1 / chance[ids]

@@ -97,7 +97,7 @@ def _without_auto(section: Any) -> dict[str, Any]:
 def _optimizer(section: dict[str, Any]) -> dict[str, Any]:
     kind, parameters = str(section.get("type", "adam")).lower(), _without_auto(section.get("params", {}))
     if kind not in ("adam", "adamw", "sgd"):
-        raise ValueError(f"optimizer.type {section['type']} cannot update tables by row; use Adam, AdamW or SGD")
+        raise ValueError(f"optimizer.type {section['type']} is not supported; use Adam, AdamW or SGD")
     if unknown := sorted(set(parameters) - {*_ADAM, "torch_adam"}):
         raise ValueError(f"optimizer.params.{unknown[0]} is not supported; use {', '.join(_ADAM)}")
     settings = {_ADAM[key]: value for key, value in parameters.items() if key in _ADAM}

@@ -25,7 +25,7 @@ def with_lengths(config: TrainConfig, planned: int) -> TrainConfig:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The rate warms up, and falls to 2% at `decay_end`. Up to there it never depends on `train.steps`.
+    """The rate warms up, and falls to 2% at `decay_end`. That is fixed when a run begins.
 
     Steps past that are an extension, which does the same again from half the rate.
     """
@@ -37,6 +37,8 @@ class Schedule:
     @staticmethod
     def of(config: TrainConfig, planned: int, done: int, decay_end: int, extension: tuple[int, int]) -> "Schedule":
         """The last three arguments are a checkpoint's, or zero. A run that had finished begins a new extension."""
+        if planned and not done:  # a new run decays over its own length, also where `train.steps` has set that
+            planned = config.steps or planned
         decay_end = (decay_end or planned) if config.decay_steps is None else config.decay_steps
         start = extension[0] if done < extension[1] else max(decay_end, done)
         return Schedule(config, decay_end, (start, config.steps or 0))

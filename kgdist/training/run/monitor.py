@@ -21,7 +21,7 @@ from kgdist.evaluation.perplexity import exp_or_inf
 from kgdist.progress import notice
 from kgdist.settings import as_tree, flatten
 from kgdist.training.batches.sampler import Step
-from kgdist.training.engines.optimizer import RowOptimizer
+from kgdist.training.engines.optimizer import Optimizer
 from kgdist.training.engines.protocol import Outcome
 from kgdist.training.run.checkpoints import Progress
 from kgdist.training.run.folder import EVENTS, own_files
@@ -50,7 +50,7 @@ def _charts(title: str, by_stream: Mapping[str, float]) -> dict[str, float]:
 
 
 class Monitor:
-    def __init__(self, folder: Path, config: Config, progress: Progress, optimizer: RowOptimizer) -> None:
+    def __init__(self, folder: Path, config: Config, progress: Progress, optimizer: Optimizer) -> None:
         """Cuts the logs back to where the checkpoint left them, so that each step stands in them once."""
         self._folder, self._config, self._optimizer = folder, config, optimizer
         (folder / "tensorboard").mkdir(exist_ok=True)

@@ -1,34 +1,52 @@
-"""What a run starts from: a new model with its streams, and perhaps the weights of an earlier one."""
+"""What a run starts from: its streams, a new model in its engine, and perhaps the weights of an earlier one."""
 
 import math
 from pathlib import Path
 
 import numpy as np
 
+from kgdist.cluster.group import Group
 from kgdist.cluster.identity import Identity
 from kgdist.config import USUAL_MAX_LENGTH, Config, Variant
 from kgdist.data.dataset import TOKENIZER, Dataset
+from kgdist.data.examples import Ragged
 from kgdist.data.streams import Stream
+from kgdist.data.tokenizer import EOS
 from kgdist.decoding.search import TOKENS_PER_WORD
 from kgdist.errors import KgdistError
 from kgdist.models.card import ModelCard
 from kgdist.models.export import load_export
 from kgdist.models.families import build_model, size_settings
 from kgdist.models.protocol import Model
+from kgdist.models.recurrent.network import RecurrentModel
+from kgdist.progress import notice
 from kgdist.training.batches.augmentation import Augmenter
-from kgdist.training.batches.sampler import BatchSampler, first_targets, target_counts
+from kgdist.training.batches.sampler import BatchSampler
+from kgdist.training.engines.deepspeed_config import DeepSpeedFile
+from kgdist.training.engines.dense import DenseEngine
+from kgdist.training.engines.protocol import Engine
+from kgdist.training.engines.recurrent.engine import RecurrentEngine
+
+_COUNTED_EXAMPLES = 16_000
+
+
+def _first_targets(stream: Stream) -> Ragged:
+    """The shards are shuffled, so these are a fair sample."""
+    return stream.select(0, min(stream.size, _COUNTED_EXAMPLES)).targets()
 
 
 def _longest_reply(dataset: Dataset, streams: list[Stream]) -> int:
     """In words: enough for all but one in a thousand training responses, or their tokens, and never below the usual."""
     longest = [USUAL_MAX_LENGTH]
-    for targets in map(first_targets, streams):
+    for targets in map(_first_targets, streams):
         words = np.bincount(targets.owners, dataset.tokenizer.starts_word[targets.values], len(targets))
         longest.append(math.ceil(np.quantile(np.maximum(words, targets.lengths / TOKENS_PER_WORD), 0.999)))
     return max(longest)
 
 
-def model_card(config: Config, dataset: Dataset, name: str, variant: Variant, sampler: BatchSampler) -> ModelCard:
+def model_card(
+    config: Config, dataset: Dataset, name: str, variant: Variant, model: Model, streams: list[Stream]
+) -> ModelCard:
     manifest = dataset.manifest
     return ModelCard(
         variant=name,
@@ -39,38 +57,44 @@ def model_card(config: Config, dataset: Dataset, name: str, variant: Variant, sa
         knowledge=manifest.knowledge,
         tokenizer_checksum=manifest.files[TOKENIZER].checksum,
         length_bonus=config.decode.length_bonus,
-        max_length=config.decode.max_length or _longest_reply(dataset, sampler.streams),
-        search=sampler.model.search,
+        max_length=config.decode.max_length or _longest_reply(dataset, streams),
+        search=model.search,
         data=manifest.fingerprint,
         ordinary_words=manifest.ordinary_words,
     )
 
 
-def new_sampler(config: Config, dataset: Dataset, variant: Variant, me: Identity) -> BatchSampler:
-    """With a model that has its first weights."""
-    train, vocabulary = config.train, dataset.manifest.vocabulary
+def new_model(config: Config, dataset: Dataset, variant: Variant, me: Identity) -> tuple[Model, BatchSampler]:
+    """With its first weights, and what it will be trained on."""
+    train = config.train
     if train.batch_size < me.size * train.accumulation:
         raise KgdistError(
             f"train.batch_size ({train.batch_size}) is the global batch, and must be at least "
             f"ranks ({me.size}) x train.accumulation ({train.accumulation})"
         )
     streams = [Stream(dataset, mix, config.seed, config.model.reverse_target) for mix in variant.mix]
-    model = build_model(config.model, dataset.tokenizer, variant.reads_facts)
-    model.initialise(config.seed, target_counts(streams, vocabulary) if train.unigram_start else None)
+    model, counts = build_model(config.model, dataset.tokenizer, variant.reads_facts), None
+    if train.unigram_start:
+        targets = Ragged.join(list(map(_first_targets, streams))).append(EOS)
+        counts = np.bincount(targets.values, minlength=dataset.manifest.vocabulary)
+    model.initialise(config.seed, counts)
     if train.activation_checkpointing:
         model.checkpoint_activations()
     vary = model.vary_share if train.vary_share is None else train.vary_share
     decline = model.decline_share if train.decline_share is None else train.decline_share
-    augmenter = (
-        Augmenter(dataset.tokenizer, dataset.manifest.knowledge, vary, decline, train.thin_share)
-        if vary or decline or train.thin_share
-        else None
-    )
-    return BatchSampler(model, streams, train, config.seed, me.rank, me.size, augmenter)
+    shares = vary, decline, train.thin_share
+    augmenter = Augmenter(dataset.tokenizer, dataset.manifest.knowledge, *shares) if any(shares) else None
+    return model, BatchSampler(streams, train, config.seed, me.rank, me.size, augmenter)
 
 
-def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: bool) -> tuple[str, str]:
-    """Copy the weights that both models have. Returns the parent's fingerprint, and a note for the user."""
+def new_engine(model: Model, sampler: BatchSampler, group: Group, deepspeed_file: DeepSpeedFile) -> Engine:
+    if isinstance(model, RecurrentModel):
+        return RecurrentEngine(model, sampler, group, deepspeed_file)
+    return DenseEngine(model, sampler, group, deepspeed_file)
+
+
+def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: bool) -> str:
+    """Copy the weights that both models have. Returns the parent's fingerprint."""
     start = load_export(parent)
     if start.path.resolve() in (run.resolve(), run.resolve() / "model"):
         raise KgdistError("--init-from names the run itself; to continue a run, repeat its command")
@@ -84,9 +108,10 @@ def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: b
         raise KgdistError(f"{start.path} is another kind of model, and has none of this one's weights")
     if any(name in theirs and theirs[name].shape != value.shape for name, value in ours.items()):
         raise KgdistError(f"{start.path} has other sizes: {size_settings(start.card.model)}")
-    if leader:
-        start.note_other_data(dataset)
     model.load_weights({name: value for name, value in theirs.items() if name in ours})
     kept = {name.partition(".")[0] for name in ours if name in theirs}
     fresh = sorted({name.partition(".")[0] for name in ours} - kept)
-    return start.fingerprint, f"warm start from {start.path}" + (f"; new: {', '.join(fresh)}" if fresh else "")
+    if leader:
+        start.note_other_data(dataset)
+        notice(f"warm start from {start.path}" + (f"; new: {', '.join(fresh)}" if fresh else ""))
+    return start.fingerprint

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from kgdist.data.examples import Examples, Ragged, spans
+from kgdist.data.examples import Examples, Ragged
 from kgdist.data.tokenizer import BOS, EOS, SEP
-from kgdist.models.batch import Candidates, Sample, Sequences, distinct, indices
+from kgdist.knowledge.retrieval import joined_ranges
+from kgdist.models.batch import indices
+from kgdist.models.recurrent.batch import Candidates, Sample, Sequences, distinct
 
 # A memory token's role says where it stands: in the last turn (0), the one before (1) and so on, or in the best fact
 # (TURN_ROLES), the second best and so on. Each place has two roles. The odd one is for a token that also occurs on the
@@ -74,12 +76,12 @@ def _memory(context: Ragged, facts: Ragged) -> tuple[np.ndarray, np.ndarray]:
     """`CopyingBatch.memory` and `memory_tokens`. `facts` has one sequence for each example."""
     starts = np.column_stack([context.starts, len(context.values) + facts.starts])
     lengths = np.column_stack([context.lengths, facts.lengths])
-    places, sizes = spans(starts.ravel(), lengths.ravel()), lengths.sum(1)
+    places, sizes = joined_ranges(starts.ravel(), lengths.ravel()), lengths.sum(1)
     return _grid(sizes, places), _grid(sizes, np.concatenate([context.values, facts.values]).take(places))
 
 
 def _side(sequences: Ragged, roles: np.ndarray, vocabulary: int) -> Side:
-    if not len(sequences):  # a share without facts reads one that no memory holds, so all ranks have the same gradients
+    if not len(sequences):  # without facts, it reads one that no memory holds, so all ranks have the same gradients
         sequences, roles = Ragged(np.array([EOS]), np.array([1])), np.array([0])
     return Side(sequences=Sequences.of(sequences, vocabulary), roles=indices(roles), owners=indices(sequences.owners))
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples
-from kgdist.models.batch import Sample
-from kgdist.models.protocol import Prediction, Rows
+from kgdist.models.protocol import Prediction
+from kgdist.models.recurrent.batch import Sample
 from kgdist.models.recurrent.copying.attention import Copier, FactReader, Queries, TokenMemory
 from kgdist.models.recurrent.copying.batch import CopyingBatch, lay_out
 from kgdist.models.recurrent.copying.coverage import Coverage
-from kgdist.models.recurrent.network import IMPOSSIBLE, DecoderStates, RecurrentModel
+from kgdist.models.recurrent.network import IMPOSSIBLE, DecoderStates, RecurrentModel, Rows
 
 
 class CopyingDecoder:
@@ -61,7 +61,7 @@ class CopyingModel(RecurrentModel):
         return self.target_table, self.output_bias
 
     def lay_out(
-        self, examples: Examples, grounded: bool, sample: Sample | None = None, share_prefixes: bool = False
+        self, examples: Examples, grounded: bool, share_prefixes: bool = False, sample: Sample | None = None
     ) -> CopyingBatch:
         return lay_out(examples, grounded, sample, self.vocabulary)
 
@@ -91,7 +91,7 @@ class CopyingModel(RecurrentModel):
         cells = batch.owners * batch.steps.shape[1] + batch.places
         return self.copier(states, memory, coverage, Queries(batch.steps, cells))
 
-    def forward(self, batch: CopyingBatch, rows: Rows) -> Tensor:
+    def forward(self, batch: CopyingBatch, rows: Rows | None = None) -> Tensor:
         """A target is generated, or copied from any memory token that is the same word."""
         hidden, pointer = self._decode(batch)
         weight = self.target_table.index_select(0, batch.candidates.ids) if batch.candidates else self.target_table

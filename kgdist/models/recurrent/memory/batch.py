@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from kgdist.data.examples import Examples, Ragged, starts_of
-from kgdist.models.batch import Candidates, Sequences, distinct, indices
+from kgdist.data.examples import Examples, Ragged
+from kgdist.knowledge.store import offsets
+from kgdist.models.batch import indices
+from kgdist.models.recurrent.batch import Candidates, Sequences, distinct
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class PrefixTree:
             level, node[alive] = np.unique(edges, return_inverse=True)
             levels.append(level)
         edges, sizes = np.concatenate(levels), list(map(len, levels))
-        last = starts_of(np.array(sizes))[sequences.lengths - 1] + node
+        last = offsets(sizes)[sequences.lengths - 1] + node
         return PrefixTree(
             types=indices(edges & 0xFFFFFFFF), parents=indices(edges >> 32), level_sizes=sizes, last=indices(last)
         )

@@ -7,11 +7,12 @@ from torch.nn.functional import embedding
 from kgdist.config import ModelConfig
 from kgdist.data.examples import Examples
 from kgdist.data.tokenizer import BOS, EOS
-from kgdist.models.batch import Candidates, Sample, Sequences, indices
-from kgdist.models.protocol import Prediction, Rows
+from kgdist.models.batch import indices
+from kgdist.models.protocol import Prediction
+from kgdist.models.recurrent.batch import Candidates, Sample, Sequences
 from kgdist.models.recurrent.memory.batch import Bags, MemoryBatch, PrefixTree
 from kgdist.models.recurrent.memory.facts import FactsEncoder
-from kgdist.models.recurrent.network import DecoderStates, RecurrentModel
+from kgdist.models.recurrent.network import DecoderStates, RecurrentModel, Rows
 
 
 class MemoryDecoder:
@@ -42,7 +43,7 @@ class MemoryModel(RecurrentModel):
         return self.output_weight, self.output_bias
 
     def lay_out(
-        self, examples: Examples, grounded: bool, sample: Sample | None = None, share_prefixes: bool = False
+        self, examples: Examples, grounded: bool, share_prefixes: bool = False, sample: Sample | None = None
     ) -> MemoryBatch:
         source, targets = examples.source.append(EOS), examples.target.append(EOS).values
         return MemoryBatch(
@@ -58,6 +59,9 @@ class MemoryModel(RecurrentModel):
         if batch.bags:
             rows |= {"facts_encoder.A": batch.bags.types, "facts_encoder.C": batch.bags.types}
         return rows | ({"output_weight": batch.candidates.ids} if batch.candidates else {})
+
+    def _gather(self, batch: MemoryBatch) -> Rows:
+        return {name: self.get_parameter(name).index_select(0, ids) for name, ids in self.table_rows(batch).items()}
 
     def _read_tree(self, vectors: Tensor, tree: PrefixTree) -> Tensor:
         levels = [vectors.new_zeros(1, self.config.layers * self.config.hidden_size)]
@@ -75,7 +79,8 @@ class MemoryModel(RecurrentModel):
             return self.facts_encoder(u, batch.bags, rows["facts_encoder.A"], rows["facts_encoder.C"])
         return u, None
 
-    def forward(self, batch: MemoryBatch, rows: Rows) -> Tensor:
+    def forward(self, batch: MemoryBatch, rows: Rows | None = None) -> Tensor:
+        rows = rows or self._gather(batch)
         initial, _ = self._encode(batch, rows)
         states, _ = self.decoder(rows["target_table"], batch.inputs, initial)
         weight = rows.get("output_weight", self.output_weight)
@@ -83,11 +88,11 @@ class MemoryModel(RecurrentModel):
 
     def start_decoding(self, examples: Examples) -> MemoryDecoder:
         batch = self.batch(examples)
-        return MemoryDecoder(self, self._encode(batch, self.gather(batch))[0])
+        return MemoryDecoder(self, self._encode(batch, self._gather(batch))[0])
 
     @torch.no_grad()
     def fact_weights(self, examples: Examples) -> list[list[float]]:
         """p of equation 3."""
         batch = self.batch(examples)
-        p = self._encode(batch, self.gather(batch))[1]
+        p = self._encode(batch, self._gather(batch))[1]
         return [[] if p is None else p[row, :count].tolist() for row, count in enumerate(examples.fact_counts)]

@@ -58,5 +58,10 @@ class Recorder:
         torch.cuda.synchronize()
         return gradients
 
+    def wait(self) -> None:
+        """Until no graph is being replayed, so that any may be freed."""
+        if self._stream is not None:
+            torch.cuda.synchronize()
+
     def record(self, program: Program) -> Program:
         return program if self._stream is None else capture(program, self._stream)
