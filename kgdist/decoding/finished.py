@@ -19,6 +19,7 @@ class Finished(msgspec.Struct, frozen=True, gc=False):
     log_prob: float  # of `tokens` and EOS, with no length penalty and no contrast
     tokens: list[int]
     declining: float  # the probability with which the model would rather not answer at all
+    lacked_room: bool = False  # a hypothesis that met a limit on length was likelier than any that has ended
 
 
 def _without_repeats(scores: Tensor, hashes: Tensor) -> Tensor:
@@ -39,6 +40,7 @@ class FinishedLists:
         self._hashes = hypotheses.text_hashes.new_zeros(sources, size)
         self._scores = torch.full_like(self._hashes, -math.inf, dtype=torch.float32)
         self._gained = torch.zeros_like(self._scores)  # the part of each score that a contrast has added
+        self._best_at_limit = self._scores[:, 0].clone()
 
     @property
     def floors(self) -> Tensor:
@@ -57,6 +59,12 @@ class FinishedLists:
             self._gained[sources] = torch.cat([self._gained[sources], hypotheses.gained_at_end], 1).gather(1, best)
         self._tokens[sources] = tokens.gather(1, best[..., None].expand(-1, -1, tokens.shape[2]))
 
+    def note_limits(self, so_far: Tensor) -> None:
+        """Remember the best score `so_far` [B, K] of the current hypotheses that have no room to go on."""
+        if (at_limit := self._hypotheses.at_limit) is not None:
+            sources, best = self._hypotheses.sources, so_far.masked_fill(~at_limit, -math.inf).amax(1)
+            self._best_at_limit[sources] = best.maximum(self._best_at_limit[sources])
+
     def read(self, tokenizer: Tokenizer) -> Iterator[list[Finished]]:
         """Fetch the lists now. Their text is made, in one call, when the first of them is asked for."""
         ids = self._hypotheses.vocabulary.ids[self._tokens[..., : self._hypotheses.steps]]
@@ -64,15 +72,18 @@ class FinishedLists:
         if self._hypotheses.contrasts:
             scores, order = (scores - self._gained).sort(dim=1, descending=True, stable=True)
             ids = ids.take_along_dim(order[..., None], 1)
-        return _with_text(ids.cpu(), scores.cpu(), self._hypotheses.declining.cpu(), tokenizer)
+        lacked_room = self._best_at_limit > self._scores[:, 0]
+        return _with_text(ids.cpu(), scores.cpu(), (self._hypotheses.declining.cpu(), lacked_room.cpu()), tokenizer)
 
 
-def _with_text(ids: Tensor, scores: Tensor, declining: Tensor, tokenizer: Tokenizer) -> Iterator[list[Finished]]:
+def _with_text(
+    ids: Tensor, scores: Tensor, by_source: tuple[Tensor, ...], tokenizer: Tokenizer
+) -> Iterator[list[Finished]]:
     found = scores.isfinite()
     ids = ids[found]
     tokens = [row[:length] for row, length in zip(ids.tolist(), (ids != PAD).sum(1).tolist())]
-    chances = declining[:, None].expand_as(found)[found].tolist()
-    replies = map(Finished, tokenizer.decode_all(tokens), scores[found].tolist(), tokens, chances)
+    shared = (values[:, None].expand_as(found)[found].tolist() for values in by_source)
+    replies = map(Finished, tokenizer.decode_all(tokens), scores[found].tolist(), tokens, *shared)
     for count in found.sum(1).tolist():
         if not count:
             raise KgdistError("no reply meets the settings; lower decode.min_length or raise decode.block_ngrams")

@@ -44,6 +44,12 @@ class Hypotheses:
         """Whether this is context-aware decoding: a second decoder reads the same sources without their facts."""
         return self._no_facts_decoder is not None
 
+    @property
+    def at_limit(self) -> Tensor | None:
+        """[B, K]: those that have as many words or tokens as a reply may. None while it is too early for any."""
+        words, tokens = self._config.max_length or 0, self._config.max_tokens
+        return (self._rules.words >= words) | (self.steps == tokens) if self.steps >= min(words, tokens) else None
+
     def _predict(self, decoder: Decoder) -> Prediction:
         dtype = self.vocabulary.layer.weight.dtype
         half_on_gpu = self._last.is_cuda and dtype != torch.float32

@@ -28,6 +28,7 @@ def beam_search(
     for step in range(config.max_tokens + 1):
         scores, ending = hypotheses.next_scores()
         ended = so_far + ending
+        lists.note_limits(so_far)
         so_far, parents, tokens = scores.best(so_far, width)
         if so_far.shape[1] == width:  # a hypothesis ends if its EOS would have had a place in the beam
             ended = ended.masked_fill(ended < so_far[:, -1:], -math.inf)

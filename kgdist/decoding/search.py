@@ -97,10 +97,10 @@ class Searcher:
         yield from waiting
 
     def is_at_limit(self, reply: Finished) -> bool:
-        """Whether it had no room left for another word, or for another character like its last."""
+        """Whether it, or a likelier one, had no room left for another word or for a character like its last."""
         needed = len(reply.text[-1:].encode()) if reply.tokens[-1] in self._tokenizer.fragments else 1
-        config = self._config
-        return len(reply.text.split()) == config.max_length or len(reply.tokens) + needed > config.max_tokens
+        words, tokens = self._config.max_length, self._config.max_tokens
+        return reply.lacked_room or len(reply.text.split()) == words or len(reply.tokens) + needed > tokens
 
     @contextmanager
     def _searching(self) -> Iterator[None]:

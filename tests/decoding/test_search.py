@@ -227,3 +227,18 @@ def test_a_reply_is_at_the_limit_if_no_word_or_no_character_like_its_last_would_
     assert [is_at_limit("ab ab", max_length=words) for words in (2, 3)] == [True, False]
     assert [is_at_limit("ab ab", max_tokens=tokens) for tokens in (2, 3)] == [True, False]
     assert [is_at_limit("ab€", max_tokens=tokens) for tokens in (6, 7)] == [True, False]
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_shorter_reply_is_at_the_limit_if_one_that_the_limit_stopped_was_likelier(fixed):
+    seen = set()
+    for seed, limit in itertools.product(range(6), ("max_length", "max_tokens")):
+        model = random_model(seed, len(WORDS)).eval()
+        model.output_bias.data[SPECIALS] += seed
+        config = DecodeConfig(beam_size=16, **{limit: 2})
+        for row, found in zip(ROWS, Searcher(model, WORDS, config, fixed=fixed).search(ROWS)):
+            pairs = encode_rows([replace(row, response=f"{a} {b}") for a in "abcd" for b in "abcd"], WORDS)
+            without_end = model(model.batch(pairs)).view(16, 3)[:, :2].sum(1)
+            assert found[0].lacked_room == (without_end.max().item() > found[0].log_prob)
+            seen.add((len(found[0].tokens), found[0].lacked_room))
+    assert seen >= {(1, False), (1, True)}
