@@ -10,7 +10,6 @@ from msgspec.structs import asdict, force_setattr
 from kgdist.credentials import hidden
 
 USUAL_MAX_LENGTH = 30  # words of a reply
-EDITION = 2  # of the defaults and built-in recipes; presets/builtin/ has the earlier ones
 
 Positive = Annotated[int, Meta(ge=1, le=2**62)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -250,7 +249,7 @@ class Variant(Section, frozen=True):
 
 class Config(Section, frozen=True):
     seed: Annotated[int, Meta(ge=0, le=2**62)] = 0
-    edition: Annotated[int, Meta(ge=1, le=EDITION)] = EDITION
+    recipes: tuple[str, ...] | None = ()  # the built-in ones that were named; None if stored work does not say
     variant: str = ""
     split: Split = "test"
     corpus: Literal["", "general", "grounded"] = ""

@@ -1,8 +1,7 @@
 """Versioned documents, and the steps that bring those of earlier releases up to date as they are read.
 
 Several formats embed sections of the config. A key that an old file lacks must mean what the old release did, never
-today's default, so an upgrade fills it in from edition 1 of the defaults, where each later key has the value that
-changes nothing.
+today's default, so an upgrade fills in its neutral value: the one that changes nothing.
 """
 
 from collections.abc import Callable
@@ -13,7 +12,6 @@ import msgspec
 
 from kgdist.compression import read_bytes
 from kgdist.errors import KgdistError
-from kgdist.settings import former_edition, merged
 
 T = TypeVar("T")
 Document = dict[str, Any]
@@ -26,65 +24,87 @@ class Versioned(msgspec.Struct, kw_only=True):
     version: int
 
 
-def _completed(holder: Document, *sections: str) -> Document:
-    """With these embedded sections of the config, as far as it has them, completed from edition 1."""
-    defaults = former_edition(1)["defaults"]
-    return holder | {name: merged(defaults.get(name, {}), holder[name]) for name in sections if name in holder}
+# Each key that came after a format's first version, by section.
+NEUTRAL: dict[str, Document] = {
+    "reader": {"encoding": "utf-8", "sheet": ""},
+    "knowledge": {
+        "retriever": "tfidf",
+        "language": "english",
+        "encoder": "sentence-transformers/all-MiniLM-L6-v2",
+        "rank_own_facts": False,
+        "name_facts": False,
+    },
+    "holdout": {"seed": 0},
+    "tokenizer": {"split_digits": False},
+    "model": {"scale_attention": False, "long_runs": False, "backbone": "", "lora_rank": 0},
+    "train": {
+        "epochs": 0.0,
+        "min_steps": 1,
+        "activation_checkpointing": False,
+        "best_by": "perplexity",
+        "decode_rows": 0,
+        "vary_share": 0.0,
+        "decline_share": 0.0,
+        "thin_share": 0.0,
+    },
+    "decode": {
+        "contrast": 0.0,
+        "decline_above": 1.0,
+        "needs_facts": False,
+        "fallback": "Sorry, I don't know.",
+    },
+}
 
 
-def _data_2(manifest: Document) -> Document:
-    recipe = _completed(manifest["recipe"], "reader", "knowledge", "prepare", "holdout", "tokenizer")
-    return _completed(manifest, "tokenizer", "knowledge") | {"recipe": recipe}
+def completed(holder: Document) -> Document:
+    """With the neutral value of each key that its sections of the config lack."""
+    return holder | {name: NEUTRAL[name] | holder[name] for name in NEUTRAL if isinstance(holder.get(name), dict)}
+
+
+def _unchanged(document: Document) -> Document:
+    return document
 
 
 def _data_1(manifest: Document) -> Document:
-    return manifest | {"edition": 1, "ordinary_words": ""}
+    return manifest | {"ordinary_words": "", "facts_fit": False}
 
 
-def _run_2(record: Document) -> Document:
-    return record | {"settings": _completed(record["settings"], "model", "train")}
+def _data_3(manifest: Document) -> Document:
+    return {"facts_fit": True} | completed(manifest) | {"recipe": completed(manifest["recipe"]), "recipes": None}
 
 
-def _run_1(record: Document) -> Document:
-    return record | {"edition": 1}
-
-
-def _model_2(card: Document) -> Document:
-    return _completed(card, "model", "tokenizer", "knowledge") | {"search": {}}
+def _run_3(record: Document) -> Document:
+    return record | {"settings": completed(record["settings"]), "recipes": None}
 
 
 def _model_1(card: Document) -> Document:
     return card | {"max_length": 30, "ordinary_words": ""}
 
 
-def _checkpoint_2(progress: Document) -> Document:
-    return progress | {"best_figure": None}
+def _model_2(card: Document) -> Document:
+    return completed(card) | {"search": {}}
 
 
 def _checkpoint_1(progress: Document) -> Document:
     return progress | {"decay_end": 0, "extension": [0, 0]}
 
 
-def _results(results: Document) -> Document:
-    return results  # the figures that came later are null
+def _checkpoint_2(progress: Document) -> Document:
+    return progress | {"best_figure": None}
 
 
-def _nbest_1(header: Document) -> Document:
-    return header | {"edition": 1}
-
-
-def _nbest_2(header: Document) -> Document:
-    return _completed(header, "decode")
+def _nbest_3(header: Document) -> Document:
+    return completed(header) | {"recipes": None}
 
 
 # For each format, the step from version 1 to 2, then from 2 to 3, and so on.
 _UPGRADES: dict[str, list[Callable[[Document], Document]]] = {
-    "kgdist-data": [_data_1, _data_2],
-    "kgdist-run": [_run_1, _run_2],
+    "kgdist-data": [_data_1, _unchanged, _data_3],
+    "kgdist-run": [_unchanged, _unchanged, _run_3],
     "kgdist-checkpoint": [_checkpoint_1, _checkpoint_2],
-    "kgdist-results": [_results, _results],
+    "kgdist-results": [_unchanged, _unchanged],  # the figures that came later are null
     "kgdist-model": [_model_1, _model_2],
-    "kgdist-nbest": [_nbest_1, _nbest_2],
+    "kgdist-nbest": [_unchanged, _unchanged, _nbest_3],
 }
 
 

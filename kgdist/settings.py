@@ -4,16 +4,19 @@ import difflib
 import functools
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from kgdist.config import EDITION, Config
+from kgdist.config import Config
 from kgdist.errors import KgdistError
 
 PRESETS = Path(__file__).parent / "presets"
+
+Layer = Mapping[str, Any]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -42,7 +45,7 @@ def _defaults() -> dict[str, Any]:
     return dict(flatten(as_tree(Config())))
 
 
-def merged(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+def merged(base: Mapping[str, Any], layer: Layer) -> dict[str, Any]:
     tree = dict(base)
     for key, value in layer.items():
         if "." in key:
@@ -53,33 +56,26 @@ def merged(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
-class BuiltInRecipe(dict[str, Any]):
-    """A layer that ships with kgdist, and so may have been different in an earlier edition."""
-
-    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
-        super().__init__(settings)
-        self.name = name
-
-
-def read_recipe(name: str | Path) -> dict[str, Any]:
-    """A TOML file, or a recipe that ships with kgdist, by name."""
+def _recipe_file(name: str | Path) -> Path:
     path = Path(name) if Path(name).is_file() else PRESETS / f"{name}.toml"
     if not path.is_file():
         names = ", ".join(sorted(preset.stem for preset in PRESETS.glob("*.toml")))
         raise KgdistError(f"config {name} is neither a file nor a built-in recipe ({names})")
+    return path
+
+
+def read_recipe(name: str | Path) -> dict[str, Any]:
+    """A TOML file, or a recipe that ships with kgdist, by name."""
     try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads((path := _recipe_file(name)).read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise KgdistError(f"{path} is not valid UTF-8 TOML: {error}") from None
-    # By content, since launch/ links to the recipes of a clone, which need not be the installed ones.
-    same = [preset.stem for preset in PRESETS.glob("*.toml") if preset.read_bytes() == path.read_bytes()]
-    return BuiltInRecipe(same[0], settings) if same else settings
 
 
-@functools.cache
-def former_edition(edition: int) -> dict[str, Any]:
-    """Its `defaults`, where they are not today's, and its `recipes`."""
-    return read_recipe(PRESETS / "builtin" / f"edition-{edition}.toml")
+def _built_in_name(recipe: str | Path) -> str:
+    """By content, since launch/ links to the recipes of a clone, which need not be the installed ones."""
+    content = _recipe_file(recipe).read_bytes()
+    return next((preset.stem for preset in PRESETS.glob("*.toml") if preset.read_bytes() == content), "")
 
 
 def parse_setting(setting: str) -> dict[str, Any]:
@@ -112,7 +108,7 @@ def _explain(error: msgspec.ValidationError) -> str:
     return f"config key {key}: {problem}"
 
 
-def _with_one_length(layer: Mapping[str, Any]) -> dict[str, Any]:
+def _with_one_length(layer: Layer) -> dict[str, Any]:
     """Of `train.steps` and `train.epochs`, the one set last says how long a run is."""
     tree = merged({}, layer)
     if isinstance(train := tree.get("train"), dict) and train.get("epochs"):
@@ -120,12 +116,8 @@ def _with_one_length(layer: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def build_config(*layers: Mapping[str, Any]) -> Config:
+def build_config(*layers: Layer) -> Config:
     """Defaults, then each layer in turn. Keys may be nested or dotted."""
-    edition = next((layer["edition"] for layer in reversed(layers) if "edition" in layer), EDITION)
-    if edition in range(1, EDITION):
-        defaults, recipes = former_edition(edition)["defaults"], former_edition(edition)["recipes"]
-        layers = defaults, *(recipes.get(one.name, one) if isinstance(one, BuiltInRecipe) else one for one in layers)
     tree = functools.reduce(merged, map(_with_one_length, layers), read_recipe(PRESETS / "builtin" / "variants.toml"))
     try:
         return msgspec.convert(tree, Config, strict=False)
@@ -133,10 +125,49 @@ def build_config(*layers: Mapping[str, Any]) -> Config:
         raise KgdistError(_explain(error)) from None
 
 
+def updated(config: Config, *layers: Layer) -> Config:
+    return build_config(as_tree(config), *layers)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a command line says of the config."""
+
+    recipes: Sequence[str | Path] = ()  # from --config
+    overrides: Sequence[Layer] = ()  # from --set, then from flags
+
+    def layers(self, between: Layer | None = None) -> list[Layer]:
+        names = {"recipes": list(filter(None, map(_built_in_name, self.recipes)))}
+        return [*map(read_recipe, self.recipes), names, between or {}, *self.overrides]
+
+    @functools.cached_property
+    def config(self) -> Config:
+        return build_config(*self.layers())
+
+    def typed(self, between: Layer | None = None) -> set[str]:
+        """The keys whose values are the user's own, and not those of a default or a built-in recipe."""
+        keys: set[str] = set()
+        for recipe in self.recipes:
+            own = _keys(read_recipe(recipe))
+            keys = keys - own if _built_in_name(recipe) else keys | own
+        return keys.union(*map(_keys, (between or {}, *self.overrides)))
+
+
+def _keys(layer: Layer) -> set[str]:
+    return set(dict(flatten(_with_one_length(layer))))
+
+
+def continued(config: Config, stored: Layer | None, typed: Collection[str]) -> Config:
+    """The config that goes on with stored work: its settings take the place of all that were not typed.
+
+    To name other built-in recipes than it began with is to ask for other work, so then nothing yields.
+    """
+    if not stored or (config.recipes and stored["recipes"] not in (None, list(config.recipes))):
+        return config
+    kept = {key: value for key, value in flatten(stored) if key not in typed}
+    return updated(config, kept, {"train.steps": config.train.steps} if "train.steps" in typed else {})
+
+
 def load_config(recipes: Sequence[str | Path] = (), settings: Sequence[str] = ()) -> Config:
     """What `--config` and `--set` give."""
-    return build_config(*map(read_recipe, recipes), *map(parse_setting, settings))
-
-
-def updated(config: Config, *layers: Mapping[str, Any]) -> Config:
-    return build_config(as_tree(config), *layers)
+    return Choices(recipes, list(map(parse_setting, settings))).config

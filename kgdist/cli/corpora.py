@@ -5,13 +5,14 @@ from pathlib import Path
 from kgdist.cli.request import Request, columns, printable
 from kgdist.cluster.identity import identify
 from kgdist.data import inspection
-from kgdist.data.dataset import Dataset, Manifest, stored_edition
+from kgdist.data.dataset import Dataset, Manifest, Vocabulary, stored_settings
 from kgdist.inputs.importers.convert import convert
 from kgdist.models.card import read_vocabulary
 from kgdist.models.families import family_vocabulary
 from kgdist.preparing import prepare as preparation
 from kgdist.preparing.stages import GOLD_RECALL, GOLD_ROWS
 from kgdist.progress import notice
+from kgdist.settings import continued
 
 
 def import_(request: Request) -> None:
@@ -39,12 +40,20 @@ def _report(manifest: Manifest) -> str:
     return "\n".join([*lines, "", columns([("stream", "examples"), *sizes])])
 
 
+def _vocabulary(request: Request, is_begun: bool) -> Vocabulary | None:
+    """The one that the data takes over, if any. Data that is begun keeps its own, whatever today's recipe names."""
+    paths = request.config.paths
+    if paths.tokenizer:
+        return read_vocabulary(paths.tokenizer)
+    if is_begun and "model.backbone" not in request.typed():
+        return read_vocabulary(paths.out) if Dataset(paths.out).manifest.recipe["inputs"]["tokenizer"] else None
+    return family_vocabulary(request.config)
+
+
 def prepare(request: Request) -> None:
-    if not request.config.overwrite:
-        request = request.as_of(stored_edition(Path(request.config.paths.out)))
-    config = request.config
-    vocabulary = read_vocabulary(config.paths.tokenizer) if config.paths.tokenizer else family_vocabulary(config)
-    dataset = preparation.prepare(config, vocabulary)
+    stored = None if request.config.overwrite else stored_settings(Path(request.config.paths.out))
+    config = continued(request.config, stored, request.typed())
+    dataset = preparation.prepare(config, _vocabulary(request, is_begun=config is not request.config))
     if identify().rank == 0:
         if not dataset.has(dataset.main_corpus(), "dev"):
             notice("no dev rows could be held out, so training will not validate; pass --dev, or more varied dialogues")

@@ -22,7 +22,7 @@ from kgdist.errors import KgdistError, Stopped, first_line
 from kgdist.inputs import sources
 from kgdist.outputs import require_apart
 from kgdist.progress import escaped, notice
-from kgdist.settings import parse_setting, read_recipe
+from kgdist.settings import parse_setting
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not done, and worth running again
 _IN_TRAINING = (
@@ -78,9 +78,7 @@ def _run(command: Command, arguments: dict) -> None:
     if empty := [flag.name for flag in command.flags if "" in _listed(flags.get(flag.key, ()))]:
         raise KgdistError(f"--{empty[0]} is empty, perhaps from a shell variable that is not set")
     operands = [arguments["format"], *arguments["files"]] if "files" in arguments else []
-    request = Request(
-        list(map(read_recipe, arguments["config"])), [*map(parse_setting, arguments["set"]), flags], operands
-    )
+    request = Request(arguments["config"], [*map(parse_setting, arguments["set"]), flags], operands)
     values = {flag: attrgetter(flag.key)(request.config) for flag in command.flags}
     if missing := [f"--{flag.name}" for flag, value in values.items() if flag.required and not value]:
         raise KgdistError(f"{arguments['command']} needs {' and '.join(missing)}")

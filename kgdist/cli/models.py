@@ -1,25 +1,26 @@
 """The commands that train and run models. Each imports its work when it runs, once its signal handlers are in."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 
 from kgdist.cli.request import Request, columns
 from kgdist.cluster.identity import identify
-from kgdist.config import EDITION, Config
+from kgdist.config import Config
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from kgdist.experiment.demo import DEMO_FOLDER, DEMO_RECIPE, toy_data
 from kgdist.models.card import read_card
 from kgdist.progress import notice
 from kgdist.reranking import nbest
-from kgdist.settings import as_tree, flatten, merged, read_recipe
+from kgdist.settings import as_tree, build_config, continued, flatten, merged, read_recipe
 from kgdist.training.engines.deepspeed_config import read_deepspeed_file
 from kgdist.training.run import folder as run_folder
 
 
 def _note_prepared_settings(request: Request, data: str) -> None:
     """Say which settings are asked for in vain, because `prepare` has fixed them."""
-    asked = dict(flatten(functools.reduce(merged, [*request.recipes, *request.overrides], {})))
+    asked = dict(flatten(functools.reduce(merged, request.layers(), {})))
     wanted, fixed = dict(flatten(as_tree(request.config))), dict(flatten(Dataset(data).settings))
     ignored = [
         f"{key}={wanted[key]} (it has {fixed[key]})" for key in asked if key in fixed and fixed[key] != wanted[key]
@@ -29,31 +30,27 @@ def _note_prepared_settings(request: Request, data: str) -> None:
 
 
 def _training_config(request: Request) -> Config:
-    paths = request.config.paths
-    below = [] if paths.data else [read_recipe(DEMO_RECIPE)]
-    if not paths.data:
-        request = Request(request.recipes, [*request.overrides, {"paths.data": toy_data(Path(DEMO_FOLDER))}], ())
+    """A run that is begun goes on from its own settings, unless it is to be replaced by a different one."""
+    paths, out = request.config.paths, Path(request.config.paths.out)
+    below = [] if paths.data else [read_recipe(DEMO_RECIPE), {"paths.data": toy_data(Path(DEMO_FOLDER))}]
     if paths.init_from:  # the sizes come with the weights
-        started = run_folder.warm_started(Path(paths.out), paths.init_from)
+        started = run_folder.warm_started(out, paths.init_from)
         below.append({"model": started["model"] if started else as_tree(read_card(paths.init_from).model)})
-    return request.layered(below, read_deepspeed_file(paths.deepspeed_config, identify().size).settings)
+    from_file = read_deepspeed_file(paths.deepspeed_config, identify().size).settings
+    new = build_config(*below, *request.layers(from_file))
+    config = continued(new, run_folder.stored_settings(out), request.typed(from_file))
+    data = Dataset(config.paths.data).manifest.fingerprint
+    if not paths.data and not run_folder.is_on_data(out, data):
+        raise KgdistError(f"{out} was trained on data of yours, and is never replaced by the toy run; pass --data")
+    return new if new.overwrite and not run_folder.is_same_run(out, config, data) else config
 
 
 def train(request: Request) -> None:
     if not request.config.paths.out:
         if request.config.paths.data:
             raise KgdistError("train needs --out")
-        request = Request(request.recipes, [*request.overrides, {"paths.out": "runs/toy"}], ())
-    out = Path(request.config.paths.out)
-    config = _training_config(request.as_of(run_folder.stored_edition(out)))
-    if not request.config.paths.data and not run_folder.is_on_data(
-        out, Dataset(config.paths.data).manifest.fingerprint
-    ):
-        raise KgdistError(f"{out} was trained on data of yours, and is never replaced by the toy run; pass --data")
-    replaces = config.overwrite and config.edition != EDITION
-    if replaces and not run_folder.is_same_run(out, config, Dataset(config.paths.data).manifest.fingerprint):
-        config = _training_config(request)  # a new run gets today's defaults
-
+        request = request.with_flags({"paths.out": "runs/toy"})
+    config = _training_config(request)
     _note_prepared_settings(request, config.paths.data)
 
     from kgdist.training import trainer
@@ -89,11 +86,11 @@ def perplexity(request: Request) -> None:
 def generate(request: Request) -> None:
     from kgdist.reranking import generation
 
-    if not request.config.overwrite:
-        request = request.as_of(nbest.stored_edition(Path(request.config.paths.out)))
-    _note_prepared_settings(request, request.config.paths.data)
-    if generation.generate(request.layered([read_card(request.config.paths.model).defaults])):
-        print(request.config.paths.out)
+    paths = request.config.paths
+    _note_prepared_settings(request, paths.data)
+    config = build_config(read_card(paths.model).defaults, *request.layers())
+    if generation.generate(nbest.continuing(config, request.typed())):
+        print(paths.out)
 
 
 def rescore(request: Request) -> None:
@@ -112,17 +109,15 @@ def experiment(request: Request, synthetic: bool = False) -> None:
     from kgdist.experiment.pipeline import run_experiment
     from kgdist.experiment.tables import make_tables, markdown
 
-    runs = Path(request.config.paths.out).glob("runs/*")
-    request = request.as_of(min(map(run_folder.stored_edition, runs), default=EDITION))
     _note_prepared_settings(request, request.config.paths.data)
-    if results := run_experiment(request.config, request.overrides, synthetic):
+    if results := run_experiment(request, synthetic):
         request.show(results, markdown(make_tables(results)))
 
 
 def demo(request: Request) -> None:
     folder = Path(request.config.paths.out or DEMO_FOLDER)
     paths = {"paths.data": toy_data(folder), "paths.out": str(folder / "experiment")}
-    experiment(Request([read_recipe(DEMO_RECIPE), *request.recipes], [*request.overrides, paths], ()), synthetic=True)
+    experiment(replace(request, recipes=[DEMO_RECIPE, *request.recipes]).with_flags(paths), synthetic=True)
 
 
 def doctor(request: Request) -> None:

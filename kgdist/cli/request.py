@@ -1,36 +1,20 @@
 """What a command line asks for, and how results are printed."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from kgdist.config import Config
-from kgdist.settings import build_config
-
-Layer = Mapping[str, Any]
+from kgdist.settings import Choices, Layer
 
 
 @dataclass(frozen=True)
-class Request:
-    recipes: Sequence[Layer]  # from --config
-    overrides: Sequence[Layer]  # from --set, then from flags
-    operands: Sequence[str]
+class Request(Choices):
+    operands: Sequence[str] = ()
 
-    def layered(self, below: Sequence[Layer] = (), between: Layer | None = None) -> Config:
-        """The config with further defaults below the recipes, or further settings between them and the overrides."""
-        return build_config(*below, *self.recipes, between or {}, *self.overrides)
-
-    def as_of(self, edition: int) -> "Request":
-        """The same command under the defaults and built-in recipes of an edition, to continue what it began."""
-        return Request([{"edition": edition}, *self.recipes], self.overrides, self.operands)
-
-    @cached_property
-    def config(self) -> Config:
-        return self.layered()
+    def with_flags(self, flags: Layer) -> "Request":
+        return replace(self, overrides=[*self.overrides, flags])
 
     def show(self, result: object, text: str) -> None:
         print(msgspec.json.encode(result).decode() if self.config.json else text)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from kgdist.api import Answer, Responder
-from kgdist.cli.request import Layer, Request, printable
+from kgdist.cli.request import Request, printable
 from kgdist.extras import require_extra
 from kgdist.inputs.readers import read_conversations
 from kgdist.models.card import read_card
@@ -15,10 +15,11 @@ from kgdist.outputs import REPLIES, Output
 from kgdist.progress import notice
 from kgdist.records import MAX_TURNS
 from kgdist.serving.batch import answer_file
+from kgdist.settings import Layer
 
 
 def _responder(request: Request, *defaults: Layer) -> Responder:
-    paths, settings = request.config.paths, [*defaults, *request.recipes, *request.overrides]
+    paths, settings = request.config.paths, [*defaults, *request.layers()]
     responder = Responder(paths.model, paths.facts, reverse=paths.reverse, weights=paths.weights, settings=settings)
     if paths.facts and not responder.export.card.reads_facts:
         notice(f"{paths.model} is a {responder.export.card.variant} model, which does not read facts")

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from kgdist.config import EDITION, Corpus, KnowledgeConfig, Split, TokenizerConfig
+from kgdist.config import Corpus, KnowledgeConfig, Split, TokenizerConfig
 from kgdist.data.backbone_tokenizer import BackboneTokenizer
 from kgdist.data.examples import Examples
 from kgdist.data.remote import Mirror, Remote, is_url
@@ -45,10 +45,10 @@ class InputReport(msgspec.Struct):
 
 class Manifest(Versioned, kw_only=True):
     format: str = "kgdist-data"
-    version: int = 3
-    edition: int = EDITION
+    version: int = 4
     fingerprint: str  # of the content
     recipe: dict  # the settings and the input files' checksums
+    recipes: list[str] | None = None  # the built-in ones that were named
     tokenizer: TokenizerConfig
     knowledge: KnowledgeConfig
     vocabulary: int
@@ -59,6 +59,7 @@ class Manifest(Versioned, kw_only=True):
     report: dict[str, InputReport]  # by input
     files: dict[str, StoredFile]
     ordinary_words: str = ""  # for the linker, with spaces between
+    facts_fit: bool = True  # whether long facts are stored in pieces that a model can read whole
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,9 @@ class Dataset:
         return msgspec.json.Decoder(Conversation).decode_lines(self._checked(f"{corpus}/{split}.jsonl").read_bytes())
 
 
-def stored_edition(folder: Path) -> int:
-    """That of the defaults and recipes with which the data in this folder was prepared."""
-    return Dataset(folder).manifest.edition if (folder / MANIFEST).is_file() else EDITION
+def stored_settings(folder: Path) -> dict[str, Any] | None:
+    """Those that the data in this folder was prepared with, if there is any."""
+    if not (folder / MANIFEST).is_file():
+        return None
+    manifest = Dataset(folder).manifest
+    return {name: value for name, value in manifest.recipe.items() if name != "inputs"} | {"recipes": manifest.recipes}

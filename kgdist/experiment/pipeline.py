@@ -8,8 +8,7 @@ import msgspec
 from kgdist import files
 from kgdist.cluster import stop
 from kgdist.cluster.identity import Identity, work_share
-from kgdist.config import Config
-from kgdist.experiment.plan import Layers, Plan, make_plans
+from kgdist.experiment.plan import Plan, make_plans
 from kgdist.experiment.report import html_report
 from kgdist.experiment.results import Results, collect, replies_output, weights_output
 from kgdist.experiment.tables import latex, make_tables, markdown
@@ -17,17 +16,18 @@ from kgdist.models.card import read_card
 from kgdist.outputs import Output, versioned
 from kgdist.progress import notice
 from kgdist.reranking.generation import generate
+from kgdist.reranking.nbest import continuing
 from kgdist.reranking.writing import nbest_output
-from kgdist.settings import updated
+from kgdist.settings import Choices, updated
 from kgdist.training.trainer import train
 
 
 def _generate(plans: list[Plan]) -> bool:
     """Whether this worker saw every list whole. The last of several workers to finish does."""
-    lists = []
+    unfinished = []
     for plan in plans:
         for system, split, control in plan.decodes():
-            lists.append(out := plan.nbest(system, split, control))
+            out = plan.nbest(system, split, control)
             paths = {"model": system.run, "reverse": plan.reverse.run, "data": system.dataset.location, "out": out}
             own: dict[str, Any] = {
                 "paths": {key: str(path) for key, path in paths.items()},
@@ -36,9 +36,9 @@ def _generate(plans: list[Plan]) -> bool:
             }
             # Where a family searches in its own way, it does not share the other systems' settings.
             own["decode"] = {key: getattr(system.config.decode, key) for key in read_card(system.run).search}
-            if generate(updated(plan.config, own)):
-                lists.pop()
-    return all(map(Path.exists, lists))
+            if not generate(continuing(updated(plan.config, own), system.typed)):
+                unfinished.append(out)
+    return all(map(Path.exists, unfinished))
 
 
 def _pages(out: Path) -> list[Output]:
@@ -71,9 +71,9 @@ def _train(plans: list[Plan], shared: bool) -> None:
         train(system.config)
 
 
-def run_experiment(config: Config, overrides: Layers = (), synthetic: bool = False) -> Results | None:
+def run_experiment(choices: Choices, synthetic: bool = False) -> Results | None:
     """Run `config.stage`, or all stages. Returns the results if this process wrote the report."""
-    plans, out = make_plans(config, overrides), Path(config.paths.out)
+    config, plans, out = choices.config, make_plans(choices), Path(choices.config.paths.out)
     _pages(out)
     for plan in plans:
         for system, split, control in plan.decodes():

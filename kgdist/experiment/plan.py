@@ -1,9 +1,7 @@
 """An experiment's systems, and where each keeps its files."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from kgdist.cluster.identity import identify
 from kgdist.config import Config
@@ -15,12 +13,11 @@ from kgdist.models.families import FAMILY_SYSTEMS, PAPERS, family_name, family_s
 from kgdist.models.storage import recorded_checksum
 from kgdist.progress import notice
 from kgdist.records import Conversation
-from kgdist.settings import merged, read_recipe, updated
+from kgdist.settings import Choices, continued, flatten, merged, read_recipe, updated
 from kgdist.training.batches.tasks import choose_variant, missing_streams, passes_per_step
 from kgdist.training.engines.deepspeed_config import read_deepspeed_file
 from kgdist.training.engines.schedule import planned_steps
-
-Layers = Sequence[Mapping[str, Any]]
+from kgdist.training.run.folder import stored_settings
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,7 @@ class System:
     name: str
     config: Config  # what it is trained with
     dataset: Dataset
+    typed: set[str]  # the keys that the user chose for it
 
     @property
     def run(self) -> Path:
@@ -114,16 +112,13 @@ def _own_data(name: str, config: Config, main: Dataset) -> Dataset:
     return own
 
 
-def _make_plan(config: Config, overrides: Layers) -> Plan:
+def _make_plan(choices: Choices) -> Plan:
+    config, overrides = choices.config, choices.overrides
     dataset, out = Dataset(config.paths.data), Path(config.paths.out)
     dev, test = (dataset.rows(dataset.main_corpus(config.corpus), split) for split in ("dev", "test"))
     if not any(row.all_references for row in dev):
         raise KgdistError(f"no dev row of {dataset.location} has a response, so the reranker could not be tuned")
-    if (
-        family_name(config.model) != PAPERS
-        and config.edition > 1
-        and set(config.experiment.systems) - set(FAMILY_SYSTEMS)
-    ):
+    if family_name(config.model) != PAPERS and set(config.experiment.systems) - set(FAMILY_SYSTEMS):
         notice("the paper's systems keep the paper's model; only COPY and PRETRAINED are of other families")
 
     def system(name: str) -> System:
@@ -145,12 +140,15 @@ def _make_plan(config: Config, overrides: Layers) -> Plan:
             "paths.data": data.location,
             "overwrite": False,
         }
-        if config.edition > 1 or name in (*FAMILY_SYSTEMS, "reverse"):
-            own |= family_settings(name, merged({}, recipe).get("model", {}))
+        family = family_settings(name, merged({}, recipe).get("model", {}))
         file = updated(config, recipe, *overrides).paths.deepspeed_config
-        result = updated(config, recipe, read_deepspeed_file(file, identify().size).settings, *overrides, own)
-        is_papers = not recipe and name not in FAMILY_SYSTEMS
-        return System(name, _as_long_as_the_main_system(result, data) if is_papers else result, data)
+        from_file = read_deepspeed_file(file, identify().size).settings
+        new = updated(config, recipe, from_file, *overrides, own | family)
+        if not recipe and name not in FAMILY_SYSTEMS:
+            new = _as_long_as_the_main_system(new, data)
+        typed = replace(choices, recipes=[*choices.recipes, *filter(None, [recipe_name])]).typed(from_file)
+        typed -= set(dict(flatten(family)))
+        return System(name, continued(new, stored_settings(out / "runs" / name), typed), data, typed)
 
     systems = []
     for name in dict.fromkeys(config.experiment.systems):
@@ -180,13 +178,13 @@ def training_jobs(config: Config) -> int:
     return 1 if seeds == 1 else seeds * len({*config.experiment.systems, "reverse"})
 
 
-def make_plans(config: Config, overrides: Layers = ()) -> list[Plan]:
-    """One for each seed. `overrides` win over the systems' own recipes, as `--set` wins over a file.
+def make_plans(choices: Choices) -> list[Plan]:
+    """One for each seed. The overrides win over the systems' own recipes, as `--set` wins over a file.
 
     The config's own seed works in `paths.out` itself, so that an experiment can be given more seeds later.
     """
-    plans = []
+    config, plans = choices.config, []
     for seed in seeds_of(config):
         own = {} if seed == config.seed else {"seed": seed, "paths.out": str(Path(config.paths.out) / f"seed-{seed}")}
-        plans.append(_make_plan(updated(config, own), [*overrides, own]))
+        plans.append(_make_plan(replace(choices, overrides=[*choices.overrides, own])))
     return plans

@@ -87,8 +87,8 @@ def write_manifest(
         holdout = "given files"
     manifest = Manifest(
         fingerprint=files.fingerprint([content, tokenizer]),
-        edition=config.edition,
         recipe=recipe,
+        recipes=list(config.recipes or ()),
         tokenizer=tokenizer,
         knowledge=config.knowledge,
         vocabulary=vocabulary,

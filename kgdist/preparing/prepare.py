@@ -54,7 +54,7 @@ def _recipe(config: Config, parent: Vocabulary | None) -> dict[str, Any]:
         if pipes := [path for path in paths if not path.is_file()]:
             raise KgdistError(f"{pipes[0]} is not a regular file; prepare reads its inputs more than once")
         recipe["inputs"][name] = [files.checksum(path) for path in paths]
-    if set(recipe["inputs"]["dev"]) & set(recipe["inputs"]["test"]) and config.edition > 1:
+    if set(recipe["inputs"]["dev"]) & set(recipe["inputs"]["test"]):
         raise KgdistError("--dev and --test have a file in common, so settings would be chosen on the test rows")
     return recipe
 

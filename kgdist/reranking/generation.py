@@ -19,7 +19,7 @@ from kgdist.files import fingerprint
 from kgdist.models.export import Export, load_export
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
-from kgdist.reranking.nbest import Header, Hypothesis, NBestRow, read_header, read_rows
+from kgdist.reranking.nbest import LAYOUT, Header, Hypothesis, NBestRow, read_header, read_rows
 from kgdist.reranking.writing import NBestWriter, nbest_output
 from kgdist.text import count_words
 
@@ -74,7 +74,6 @@ def generate(config: Config) -> bool:
     listed = rows if config.control in KEEP_TRUE_FACTS else shown
     searcher = Searcher(export.model, export.tokenizer, export.card.decoding(config.decode), config.seed)
     header = Header(
-        edition=config.edition,
         rows=len(rows),
         model=export.fingerprint,
         data=dataset.manifest.fingerprint,
@@ -82,8 +81,9 @@ def generate(config: Config) -> bool:
         split=config.split,
         control=config.control,
         seed=config.seed,
-        decode=replace(searcher.config, batch_size=0, part_size=1),  # neither changes the lists
+        decode=replace(searcher.config, **LAYOUT),
         reverse=reverse.fingerprint if reverse else "",
+        recipes=list(config.recipes or ()),
     )
 
     def work(spans: list[range]) -> Iterator[NBestRow]:

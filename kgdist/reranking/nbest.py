@@ -1,17 +1,19 @@
 """N-best files: JSON Lines, a header and then a row for each source, in input order."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import msgspec
 
 from kgdist.cluster.parts import parts_folder, parts_record
 from kgdist.compression import decompressed
-from kgdist.config import EDITION, DecodeConfig
+from kgdist.config import Config, DecodeConfig
 from kgdist.errors import KgdistError
 from kgdist.formats import Versioned, decode_versioned
 from kgdist.records import Name
+from kgdist.settings import as_tree, continued
+
+LAYOUT = {"batch_size": 0, "part_size": 1}  # settings that do not change the lists, as a header has them
 
 
 class Hypothesis(msgspec.Struct, omit_defaults=True, gc=False):
@@ -35,8 +37,7 @@ class Header(Versioned, kw_only=True):
     """Where the lists came from. Models and data are named by fingerprint."""
 
     format: str = "kgdist-nbest"
-    version: int = 3
-    edition: int = EDITION
+    version: int = 4
     rows: int
     model: str
     data: str
@@ -46,14 +47,20 @@ class Header(Versioned, kw_only=True):
     seed: int
     decode: DecodeConfig
     reverse: str = ""
+    recipes: list[str] | None = None  # the built-in ones that were named
 
 
-def stored_edition(path: Path) -> int:
-    """That of the lists, whole or begun, at this path."""
-    for begun in (path, parts_record(path)) if path.name else ():
-        with contextlib.suppress(KgdistError):
-            return read_header(begun).edition
-    return EDITION
+def continuing(config: Config, typed: Collection[str]) -> Config:
+    """With the settings of the lists, whole or begun, under `paths.out`. Which rows they answer is an input."""
+    path = Path(config.paths.out)
+    for begun in (path, parts_record(path)) if path.name and not config.overwrite else ():
+        try:
+            header = read_header(begun)
+        except KgdistError:
+            continue
+        decode = {key: value for key, value in as_tree(header.decode).items() if key not in LAYOUT}
+        return continued(config, {"seed": header.seed, "decode": decode, "recipes": header.recipes}, typed)
+    return config
 
 
 def read_header(path: Path) -> Header:

@@ -32,7 +32,7 @@ class NBestWriter:
 
     def _same_job(self, path: Path, check_rows: bool) -> bool:
         try:
-            if changed := differences(as_tree(read_header(path)), as_tree(self._header)):
+            if changed := differences(*(as_tree(one) | {"recipes": None} for one in (read_header(path), self._header))):
                 raise KgdistError(f"{path} was made differently: {'; '.join(changed)}")
             for number, row in enumerate(read_rows(path)) if check_rows else ():
                 if self._is_current and not self._is_current(number, row):

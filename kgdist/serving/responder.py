@@ -104,7 +104,7 @@ class Responder:
         """As it is stored, if it was made for this tokenizer and this retriever."""
         manifest, index, knowledge = dataset.manifest, dataset.fact_index(), self.config.knowledge
         same = all(getattr(manifest.knowledge, key) == getattr(knowledge, key) for key in _INDEX_SETTINGS)
-        is_cut_to_fit = manifest.edition > 1 and manifest.fingerprint == self.export.card.data
+        is_cut_to_fit = manifest.facts_fit and manifest.fingerprint == self.export.card.data
         return index if same and is_cut_to_fit else self._index(index.store)
 
     def use_facts(self, facts: Facts) -> None:

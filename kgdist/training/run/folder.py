@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from kgdist import files
-from kgdist.config import EDITION, Config, Variant
+from kgdist.config import Config, Variant
 from kgdist.errors import KgdistError
-from kgdist.formats import Versioned, read_versioned
+from kgdist.formats import Versioned, completed, read_versioned
 from kgdist.settings import as_tree, differences
 
 RECORD = "run.json"
@@ -21,6 +21,7 @@ _OTHERS = (
     r"|model/(kgdist|generation_config|tokenizer|tokenizer_config)\.json"
 )
 _OWN_FILES = (CHECKPOINT, _DAMAGED, _WEIGHTS, EVENTS, _OTHERS)
+_EXPORTED = ("length_bonus", "max_length")  # the settings of `decode` that an export keeps
 _FOLDERS = ("checkpoints", "model", "tensorboard")
 # These say how long to train, how to lay out a batch, and what to write on the way; not what a step computes.
 CHANGEABLE = (
@@ -46,9 +47,9 @@ CHANGEABLE = (
 
 class RunRecord(Versioned, kw_only=True):
     format: str = "kgdist-run"
-    version: int = 3
-    edition: int = EDITION
+    version: int = 4
     settings: dict[str, Any]
+    recipes: tuple[str, ...] | None = None  # the built-in ones that were named
 
 
 def _record(folder: Path) -> RunRecord | None:
@@ -67,10 +68,26 @@ def _from_config(config: Config) -> dict[str, Any]:
     return {"seed": config.seed, "model": as_tree(config.model), "train": _unchangeable(as_tree(config.train))}
 
 
-def stored_edition(folder: Path) -> int:
-    """That of the defaults and recipes with which the run in this folder began."""
-    record = _record(folder)
-    return record.edition if record else EDITION
+def _written_config(folder: Path) -> dict[str, Any]:
+    """All of the config that the run last had."""
+    try:
+        return completed(msgspec.json.decode((folder / "config.json").read_bytes(), type=dict))
+    except (OSError, msgspec.DecodeError):  # it is there for people, who may have edited it
+        return {}
+
+
+def stored_settings(folder: Path) -> dict[str, Any] | None:
+    """Those of the run in this folder, if it has anything to continue from."""
+    if not (has_results(folder) and (record := _record(folder))):
+        return None
+    fixed, written = record.settings, _written_config(folder)
+    lengths = {key: value for key, value in written.get("train", {}).items() if key in CHANGEABLE and key != "stage_to"}
+    return {key: fixed[key] for key in ("seed", "model", "variant")} | {
+        "variants": {fixed["variant"]: fixed["variants"]["chosen"]},
+        "train": lengths | fixed["train"],
+        "decode": {key: value for key, value in written.get("decode", {}).items() if key in _EXPORTED},
+        "recipes": as_tree(record)["recipes"],
+    }
 
 
 def is_same_run(folder: Path, config: Config, data: str) -> bool:
@@ -92,10 +109,9 @@ def is_on_data(folder: Path, data: str) -> bool:
 
 def warm_started(folder: Path, parent: str) -> dict[str, Any] | None:
     """The settings of a run that has checkpoints and began from this path, whatever is there now."""
-    record, written = _record(folder), folder / "config.json"
-    if not (record and written.is_file() and own_files(folder, CHECKPOINT)):
+    if not ((record := _record(folder)) and own_files(folder, CHECKPOINT)):
         return None
-    began_from = msgspec.json.decode(written.read_bytes())["paths"]["init_from"]
+    began_from = _written_config(folder).get("paths", {}).get("init_from")
     return record.settings if began_from and Path(began_from).resolve() == Path(parent).resolve() else None
 
 
@@ -137,5 +153,5 @@ def open_run(folder: Path, settings: dict[str, Any], config: Config) -> None:
         clear_run(folder)
     for inner in (folder, folder / "checkpoints", folder / "model"):
         files.sweep(inner)
-    files.write_json(folder / RECORD, RunRecord(edition=config.edition, settings=settings))
+    files.write_json(folder / RECORD, RunRecord(settings=settings, recipes=config.recipes))
     files.write_json(folder / "config.json", config)
