@@ -52,6 +52,8 @@ NEUTRAL: dict[str, Document] = {
         "decline_above": 1.0,
         "needs_facts": False,
         "fallback": "Sorry, I don't know.",
+        "shortlist": 0,
+        "precision": "fp32",
     },
 }
 

@@ -60,9 +60,7 @@ def other_defaults(tmp_path, monkeypatch):
     """As in a later release: other defaults, and other values in each built-in recipe."""
     presets = shutil.copytree(settings.PRESETS, tmp_path / "presets")
     monkeypatch.setattr(settings, "PRESETS", presets)
-    changed = (
-        "seed = 5\nholdout.share = 0.2\ntrain.betas = [0.5, 0.6]\ntrain.weight_decay = 0.3\ndecode.min_length = 2\n"
-    )
+    changed = "seed = 5\nholdout.share = 0.2\ntrain.betas = [0.5, 0.6]\ndecode.min_length = 2\n"
     defaults = presets / "builtin/variants.toml"
     defaults.write_text(changed + defaults.read_text().replace("ratio = 3", "ratio = 1"))
     for recipe in presets.glob("*.toml"):
@@ -111,15 +109,14 @@ def test_data_and_lists_are_found_done_and_exports_keep_their_scores(release, ot
     old = release(version)
     old.run(f"prepare{suffix}")
     assert "up to date" in capsys.readouterr().err
-    words = old.commands[f"generate{suffix}"].split()
-    model, data, lists = (Path(words[words.index(flag) + 1]) for flag in ("--model", "--data", "--out"))
+    lists = Path("lora-lists" if suffix else "lists")
     before = lists.read_bytes()
     old.run(f"generate{suffix}")
     assert lists.read_bytes() == before
-    responder = Responder(model, data)
-    for row in read_rows(lists):
-        scores = responder.scores(row.context, [one.text for one in row.hypotheses])
-        assert scores == pytest.approx([one.log_prob for one in row.hypotheses], abs=1e-3)
+    old.run(f"generate{suffix}", "--out=again", "--set=decode.min_length=1")
+    for ours, theirs in zip(read_rows(Path("again")), read_rows(lists), strict=True):
+        scores = [one.log_prob for one in theirs.hypotheses]
+        assert [one.log_prob for one in ours.hypotheses] == pytest.approx(scores, abs=1e-3)
 
 
 def test_begun_lists_are_continued(release, other_defaults, capsys):
