@@ -18,7 +18,7 @@ endif
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip show --quiet torch 2>/dev/null || $(INSTALL_TORCH)
-	$(BIN)/pip install --quiet --editable '.[dev,pretrained,s3,serve]'
+	$(BIN)/pip install --quiet --editable '.[dev,documents,pretrained,s3,serve]'
 	touch $@
 
 demo: $(READY)

@@ -15,6 +15,10 @@ _FIRST, _LAST = rf"""["']|np\.str_|\{{["']|(?:{_NOTHING})[,\s]""", rf"""["')}}\d
 _LIST = re.compile(rf"\[\s*+(?:(?:{_FIRST}).*(?:{_LAST})[,\s]*+|[\d.,\s]*+)\]", re.DOTALL)
 
 
+class Uncomputed:
+    """A formula that was saved without its value, as programs other than spreadsheets write them."""
+
+
 def _written_list(text: str) -> list[Any]:
     """As JSON, Python or NumPy writes one."""
     try:
@@ -35,6 +39,8 @@ def _written_list(text: str) -> list[Any]:
 
 
 def _plain(cell: Any) -> str:
+    if isinstance(cell, Uncomputed):
+        raise ValueError("is a formula without a saved value; open the file in a spreadsheet program and save it")
     if isinstance(cell, dict | list | tuple):
         raise ValueError("holds a nested value, not text; flatten that column first")
     if isinstance(cell, float):  # a column of ids with gaps is stored as floats

@@ -1,6 +1,7 @@
 """Conversations, facts and replies from users' files, in chunks that other processes can parse."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,9 @@ from msgspec.structs import asdict, replace
 from kgdist.compression import inner_suffix
 from kgdist.config import ReaderConfig
 from kgdist.errors import KgdistError
-from kgdist.inputs import documents, json_rows, sources, tables
+from kgdist.inputs import folders, json_rows, sources, tables
+from kgdist.inputs.documents.reading import document_facts, is_document
+from kgdist.inputs.documents.structure import Document
 from kgdist.inputs.importers.dialogues import chat_rows, is_chat
 from kgdist.progress import notice
 from kgdist.records import MAX_TURNS, OTHER_NAMES, Conversation, Fact, RawConversation, RawFact, RawReply, Reply
@@ -27,6 +30,7 @@ class RawExchange(RawConversation, gc=False):
             raise ValueError("Object missing required field `response`")
 
 
+_NAMED = 5  # files in a notice
 _ALSO_REQUIRED = {RawExchange: ["response"], RawFact: ["text"]}
 
 
@@ -100,10 +104,21 @@ def read_conversations(patterns: Sequence[str | Path], config: ReaderConfig | No
     return _read(patterns, RawConversation, config)
 
 
+def _listing(patterns: Sequence[str | Path]) -> tuple[list[Path], set[Path], dict[Path, str]]:
+    """The files, those of them that were only found in a folder, and what the folders hold besides."""
+    paths, found, skipped = list[Path](), set[Path](), dict[Path, str]()
+    for path in (path for name in patterns for path in sources.matches(str(name)) or [Path(name)]):
+        if path.is_dir():
+            listing = folders.list_folder(path)
+            found.update(listing.files)
+            skipped |= listing.skipped
+        paths += listing.files if path.is_dir() else [path]
+    return sources.expand(paths), found - set(map(Path, patterns)), skipped
+
+
 def fact_files(patterns: Sequence[str | Path]) -> list[Path]:
-    """A folder stands for the documents in it."""
-    found = (documents.documents_in(Path(name)) if Path(name).is_dir() else [name] for name in patterns)
-    return sources.expand([path for paths in found for path in paths])
+    """A folder stands for the documents and tables in it."""
+    return _listing(patterns)[0]
 
 
 def _with_wordings_joined(facts: Iterable[Fact]) -> Iterator[Fact]:
@@ -133,13 +148,39 @@ def given_facts(facts: Iterable[Fact]) -> Iterator[Fact]:
         yield json_rows.converted(asdict(tidy) | parts, Fact, "a fact")
 
 
+def _holds_facts(path: Path, config: ReaderConfig) -> bool:
+    """A folder may also have conversations, settings and other tables."""
+    if inner_suffix(path) in tables.EXTENSIONS:
+        try:
+            return any(_chunks_of(path, RawFact, config))
+        except tables.OtherColumns:
+            return False
+    with sources.opened(path, config.encoding) as file:
+        if inner_suffix(path) == ".json" and file.readline(100).strip() == b"{":  # one object over many lines
+            return False
+    _, first = next(json_rows.json_rows(path, config.encoding), ("", None))
+    return isinstance(first, dict) and ("text" in first or {"question", "answer"} <= set(first))
+
+
 def read_facts(patterns: Sequence[str | Path], config: ReaderConfig | None = None) -> Iterator[Fact]:
+    """At the end it says what was left out, in a line for each reason."""
     config = config or ReaderConfig()
-    for path in fact_files(patterns):
-        if path.is_file() and documents.is_document(path, config.encoding):
-            yield from documents.document_facts(path, config.encoding)
+    paths, found, skipped = _listing(patterns)
+    left_out = defaultdict(list)
+    for path in paths:
+        if is_document(path, config.encoding):
+            yield from document_facts(document := Document(path, config.encoding))
+            for reason in sorted(document.left_out):
+                left_out[reason].append(path)
+        elif path in found and not _holds_facts(path, config):
+            skipped[path] = "tables with no `text`, nor `question` and `answer` (see reader.columns)"
         else:
             yield from _with_wordings_joined(_read([path], RawFact, config))
+    for path, reason in sorted(skipped.items()):
+        left_out[reason].append(path)
+    for reason, own in left_out.items():
+        more = f" and {len(own) - _NAMED:,} more" * (len(own) > _NAMED)
+        notice(f"left out of the facts, {reason}: {', '.join(map(str, own[:_NAMED]))}{more}")
 
 
 def read_replies(path: str | Path, config: ReaderConfig | None = None) -> list[Reply]:

@@ -3,6 +3,8 @@
 import codecs
 import glob
 import io
+import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +14,11 @@ from kgdist.compression import decompressed
 from kgdist.errors import KgdistError
 
 MAX_LINE_BYTES = 16 << 20
+MAX_DOCUMENT_BYTES = 128 << 20
+MAX_WORKBOOK_BYTES = 1 << 30
 PIECE_BYTES = 8 << 20
-_NAME_ENCODING = "save the file as UTF-8, or name its encoding with --set reader.encoding=NAME"
+ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, KeyError, ValueError, SyntaxError)
+NAME_ENCODING = "save the file as UTF-8, or name its encoding with --set reader.encoding=NAME"
 
 
 def matches(pattern: str) -> list[Path]:
@@ -51,7 +56,19 @@ def opened(path: Path, encoding: str) -> Iterator[Any]:
         try:
             yield io.BufferedReader(pyarrow.transcoding_input_stream(pyarrow.PythonFile(file, "r"), encoding, "utf-8"))
         except UnicodeError as error:
-            raise KgdistError(f"{path} is not {encoding} text ({error}); {_NAME_ENCODING}") from None
+            raise KgdistError(f"{path} is not {encoding} text ({error}); {NAME_ENCODING}") from None
+
+
+def too_large(path: Path, most: int) -> KgdistError:
+    return KgdistError(f"{path} holds more than {most >> 20:,} MiB, the limit for its format; split it into several")
+
+
+def check_archive(path: Path, file: Any, most: int) -> None:
+    """An Office file is a zip archive, which says how large it is unpacked."""
+    if file.read(4) == b"\xd0\xcf\x11\xe0":
+        raise KgdistError(f"{path} is locked with a password, or in Office's old format; save a plain copy")
+    if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > most:
+        raise too_large(path, most)
 
 
 def decode(content: bytes, path: Path, first_line: int = 1) -> str:
@@ -59,7 +76,7 @@ def decode(content: bytes, path: Path, first_line: int = 1) -> str:
         return content.decode()
     except UnicodeDecodeError as error:
         line = first_line + content.count(b"\n", 0, error.start)
-        raise KgdistError(f"{path}, line {line}: the text is not UTF-8; {_NAME_ENCODING}") from None
+        raise KgdistError(f"{path}, line {line}: the text is not UTF-8; {NAME_ENCODING}") from None
 
 
 def pieces(file: Any, path: Path) -> Iterator[tuple[int, bytes]]:

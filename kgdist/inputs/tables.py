@@ -3,7 +3,6 @@
 import csv
 import itertools
 import re
-import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,10 @@ _OTHER_LABELS = {other: name for name, other in OTHER_NAMES.items()}
 _OTHER_LABELS |= {other: name for name in _FAQ for other in (f"{name}s", name[0])}
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
+
+
+class OtherColumns(KgdistError):
+    """A table holds something other than what was asked for."""
 
 
 def _label(name: str) -> str:
@@ -54,7 +57,7 @@ class _Layout:
 
     def refuse(self, found: str) -> KgdistError:
         columns = " or ".join(map(", ".join, self.required))
-        return KgdistError(
+        return OtherColumns(
             f"{self.path} has no header with the columns {columns} (it starts: {found[:200]}); "
             "name yours with --set reader.columns.FIELD=COLUMN"
         )
@@ -80,6 +83,8 @@ def _fields(cells: Sequence[Any], positions: Mapping[str, list[int]], where: str
     row: dict[str, Any] = {}
     for name, places in positions.items():
         try:
+            if name in ("source", "url") and any(isinstance(cells[place], dict | list) for place in places):
+                continue  # a column that has the name for other ends
             if name not in _LIST_FIELDS:
                 row[name] = " ".join(as_text(cells[place]) for place in places).strip()
                 continue
@@ -182,17 +187,19 @@ def _workbook(layout: _Layout, config: ReaderConfig) -> Rows:
     """The one sheet that has the header. Formulas count as the values that were saved with them."""
     import openpyxl
 
+    from kgdist.inputs.workbooks import shown_rows
+
     path, found = layout.path, {}
     try:
         with decompressed(path) as file:
+            sources.check_archive(path, file, sources.MAX_WORKBOOK_BYTES)
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             for sheet in book.worksheets:
-                sheet.reset_dimensions()  # some writers record them wrongly
-                rows = enumerate(sheet.iter_rows(values_only=True), 1)
-                headers = (["" if cell is None else str(cell) for cell in cells] for _, cells in rows)
-                header = next(filter(layout.fits, itertools.islice(headers, _HEADER_WITHIN)), None)
-                if header and config.sheet in ("", sheet.title):
-                    found[sheet.title] = header, rows
+                if sheet.title == config.sheet or (not config.sheet and sheet.sheet_state == "visible"):
+                    rows = shown_rows(sheet)
+                    headers = (list(map(str, cells)) for _, cells in itertools.islice(rows, _HEADER_WITHIN))
+                    if header := next(filter(layout.fits, headers), None):
+                        found[sheet.title] = header, rows
             if not found:
                 raise layout.refuse(f"the sheets {', '.join(book.sheetnames)}")
             if len(found) > 1:
@@ -201,9 +208,9 @@ def _workbook(layout: _Layout, config: ReaderConfig) -> Rows:
             positions = layout.positions(header)
             layout.report_missing(positions)
             for number, cells in rows:
-                if "".join(map(str, filter(lambda cell: cell is not None, cells))).strip():
+                if cells != header:  # it may be repeated for each printed page
                     yield number, _fields([*cells, *[None] * len(header)], positions, f"{path}, row {number}")
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+    except sources.ARCHIVE_ERRORS as error:
         raise KgdistError(f"{path} is not a readable Excel workbook: {error}") from None
 
 

@@ -195,7 +195,7 @@ def test_a_folder_of_documents_is_facts_of_no_entity(tmp_path):
     )
     (tmp_path / "inner/b.TXT").write_text("A wrapped\nparagraph.\n\nOne fact.\nAnother fact.\n")
     (tmp_path / "c.png").write_bytes(b"\x89")
-    texts = ["Shipping: It costs $5, by post.", "Shipping > Can I return it? Yes."]
+    texts = ["Shipping: It costs $5, by post (http://x).", "Shipping > Can I return it? Yes."]
     texts += ["Shipping > Can I return it? Size: S, Price: $9"]
     texts += ["A wrapped paragraph.", "One fact.", "Another fact."]
     assert [fact.text for fact in read_facts([tmp_path])] == texts

@@ -1,0 +1,1 @@
+"""Documents as facts: a reader for each format, one structure, and one splitter."""
