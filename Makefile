@@ -52,6 +52,7 @@ benchmark: $(READY) $(OPENNMT)/.ready
 	$(BIN)/python -m benchmarks.data_parallel
 	$(BIN)/python -m benchmarks.host_speed
 	$(BIN)/python -m benchmarks.retrieval
+	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.chat_latency
 	$(BIN)/python -m benchmarks.pretrained_speed
 	$(BIN)/python -m benchmarks.entailment

@@ -10,6 +10,7 @@ from kgdist.inputs.importers.convert import convert
 from kgdist.models.card import read_vocabulary
 from kgdist.models.families import family_vocabulary
 from kgdist.preparing import prepare as preparation
+from kgdist.preparing.leaks import IN_FACTS
 from kgdist.preparing.stages import GOLD_RECALL, GOLD_ROWS
 from kgdist.progress import notice
 from kgdist.settings import continued
@@ -58,6 +59,12 @@ def prepare(request: Request) -> None:
         if not dataset.has(dataset.main_corpus(), "dev"):
             notice("no dev rows could be held out, so training will not validate; pass --dev, or more varied dialogues")
         for name, report in dataset.manifest.report.items():
+            if copied := report.notes.get(IN_FACTS):
+                total = sum(rows for split, rows in dataset.manifest.held_out.items() if split.startswith("grounded/"))
+                notice(
+                    f"{copied:,} of {total:,} held-out responses stand word for word in the facts; "
+                    "on those rows, perplexity and BLEU measure copying, not answering"
+                )
             unknown = report.notes.get("unknown target tokens", 0) / report.notes.get("target tokens", 1)
             if unknown > 0.01 and dataset.manifest.tokenizer.type == "backbone":
                 notice(

@@ -14,6 +14,7 @@ from kgdist.errors import KgdistError
 from kgdist.knowledge.store import SOURCE_FILES
 from kgdist.preparing import selection, stages
 from kgdist.preparing.holdout import REASONS, TRAINING_INPUTS, Fate
+from kgdist.preparing.leaks import IN_FACTS, responses_in_facts
 from kgdist.preparing.stages import CONVERSATIONS, CORPUS_OF, Encoded, Piece, SplitPiece, Workspace
 
 
@@ -33,6 +34,9 @@ def write_held_out(
                 notes |= {name: notes.get(name, 0) + count for name, count in stages.gold_notes(grounder, rows).items()}
             splits.setdefault(f"{CORPUS_OF.get(piece.input, given)}/{Fate(fate).name.lower()}", []).extend(rows)
     splits = {name: rows for name, rows in sorted(splits.items()) if rows}
+    held_out = [row for name, rows in splits.items() if name.startswith("grounded/") for row in rows]
+    if count := responses_in_facts(held_out, stages.subjects_of(space).store):
+        report["train"].notes[IN_FACTS] = count
     for name, rows in splits.items():
         numbered = (
             replace(row, id=f"{Path(name).name}-{n}") if row.id in (None, "") else row for n, row in enumerate(rows)

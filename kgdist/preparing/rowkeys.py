@@ -19,7 +19,7 @@ _IGNORED = regex.compile(r"[\s\p{P}\p{Cf}\p{Cc}`´ʼ\u0307\ufe0f]+")  # U+0307 i
 _IGNORED_ASCII = bytes(code for code in range(128) if _IGNORED.match(chr(code)))
 
 
-def _bare(turn: str) -> bytes:
+def bare_text(turn: str) -> bytes:
     return _IGNORED.sub("", fold(html.unescape(turn).replace("´", "")).replace("ı", "i")).encode()
 
 
@@ -28,7 +28,7 @@ def _hashes(turns: list[str]) -> list[int]:
     # ASCII takes one call for all turns. No UTF-8 holds the byte 255.
     plain = b"\xff".join(map(str.encode, turns)).lower().translate(None, _IGNORED_ASCII).split(b"\xff")
     return [
-        xxh3_64_intdigest((bare if turn.isascii() and "&" not in turn else _bare(turn)) or turn.strip().encode())
+        xxh3_64_intdigest((bare if turn.isascii() and "&" not in turn else bare_text(turn)) or turn.strip().encode())
         for turn, bare in zip(turns, plain)
     ]
 

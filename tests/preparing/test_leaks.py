@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from tests.helpers import kgdist, numbered, prepared, write_rows
 
@@ -86,3 +87,30 @@ def test_dialogue_ids_of_different_files_do_not_meet(tmp_path):
     assert [row.dialogue_id for row in data.rows("grounded", "test")].count(
         data.rows("grounded", "test")[0].dialogue_id
     ) == 1
+
+
+def test_prepare_says_when_held_out_responses_stand_in_the_facts(tmp_path):
+    long = " ".join(f"Step {n} comes next." for n in range(60))
+    sheet = write_rows(
+        tmp_path / "faq.jsonl",
+        [{"question": "When is tea?", "answer": "Tea is at five. Be early."}, {"question": "How?", "answer": long}],
+    )
+    train = write_rows(tmp_path / "train.jsonl", dialogues(range(20)))
+    responses = ["tea is at five", long, "Tea is at six.", "Tea"]
+    test = write_rows(tmp_path / "test.jsonl", [{"context": "When is tea?", "response": one} for one in responses])
+    done = kgdist(
+        "prepare",
+        "--train",
+        train,
+        "--dev",
+        write_rows(tmp_path / "dev.jsonl", dialogues([99])),
+        "--test",
+        test,
+        "--facts",
+        sheet,
+        "--out",
+        tmp_path / "data",
+    )
+    assert "2 of 6 held-out responses stand word for word in the facts" in done.stderr
+    store = Dataset(tmp_path / "data").fact_index().store
+    assert (store.fact(len(store) - 1).source, store.fact(0).questions) == (f"{sheet}, line 2", ("When is tea?",))

@@ -1,5 +1,6 @@
 """A PDF's headings, paragraphs, lists and tables, told from how its lines are printed."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -42,7 +43,8 @@ def _contents(lines: list[Line], pages: int) -> list[Line]:
     if len(numbers) < 3 or numbers != sorted(numbers) or numbers[-1] > pages:
         return []
     entries = [n for n, line in enumerate(lines) if _CONTENTS.search(line.text[-30:])]
-    return [line for line in lines[max(entries[0] - 2, 0) : entries[-1] + 3] if line.text[-1].isdecimal()]
+    near = [n for n in range(len(lines))[max(entries[0] - 2, 0) : entries[-1] + 3] if lines[n].text[-1].isdecimal()]
+    return lines[near[0] : near[-1] + 1]
 
 
 def _without_furniture(pages: list[list[Line]], body: float, left_out: set[str]) -> list[list[Line]]:
@@ -147,8 +149,9 @@ class _Reader:
             return self._level(line) == self._level(first) and (runs_on or is_full)
         if line.is_code != last.is_code or self._level(line):
             return is_full and is_open
+        is_outdented = line.left < first.left + 0.5 * line.size
         is_indented = line.left > last.left + 0.8 * line.size and not is_item
-        return runs_on or (not is_indented and (is_full or (is_open and not is_item)))
+        return runs_on or (not is_indented and (is_full or (is_open and not (is_item and is_outdented))))
 
     def _table(self, start: int) -> tuple[list[list[Cell]], int]:
         """The rows that keep to the columns of this line, and the line after them."""
@@ -236,19 +239,22 @@ def _column(left: float, right: float, head: Line) -> int:
 
 def _notes_last(pages: list[list[Line]], body: float) -> Iterator[Line]:
     """Footnotes wait for the end of the section, so that they part no sentence and no list."""
-    waiting: list[Line] = []
+    notes: list[list[Line]] = []
     for lines in pages:
-        count = len(lines)
-        while count and lines[count - 1].size < 0.9 * body:
-            count -= 1
-        if not waiting or waiting[-1].text.endswith(_STOPS):  # or else the last note goes on here
-            count = next((n for n in range(count, len(lines)) if _NOTE.match(lines[n].text)), len(lines))
-        for line in lines[:count]:
+        small = list(itertools.takewhile(lambda line: line.size < 0.9 * body, reversed(lines)))[::-1]
+        start = next((n for n, line in enumerate(small) if _NOTE.match(line.text)), len(small))
+        if notes and notes[-1] and not notes[-1][-1].text.endswith(_STOPS):  # the last note goes on here
+            notes[-1] += small[:start]
+        notes.append(small[start:])
+    waiting: list[Line] = []
+    moved = {id(line) for own in notes for line in own}
+    for lines, own in zip(pages, notes):
+        for line in (line for line in lines if id(line) not in moved):
             if line.size > 1.1 * body:
                 yield from waiting
                 waiting = []
             yield line
-        waiting += lines[count:]
+        waiting += own
     yield from waiting
 
 
