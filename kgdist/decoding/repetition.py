@@ -14,12 +14,17 @@ _Repeat = tuple[int, _Words, int]  # the word at which it starts; a phrase; how 
 _WORD = regex.compile(
     rf"(?V1){UNSPACED_CHARACTER}|\d+(?:[.,:]\d+)+|{SPACED_LETTER}+(?:['’-](?=\p{{L}}){SPACED_LETTER}+)*"
 )
-_CLAUSE_END = regex.compile(r"(?i),\s|[;，；、]|\s[-–—]\s|\b(?:and|but|or|while|whereas|though|although|so)\b")
+_CLAUSE_END = regex.compile(  # but not the "and" of "Bed and Breakfast"
+    r",\s|[;，；、]|\s[-–—]\s"
+    r"|\b(?!and \p{Lu}\p{L}(?<=\b\p{Lu}\p{L}* and ..))(?i:and|but|or|while|whereas|(?:al)?though|so)\b"
+)
 _STUTTER = regex.compile(r"(?=\w{12})(\w{1,8}?)\1{5}")
-_LONGEST_LOOP, _LONG_PHRASE, _SHORT_CLAUSE = 20, 9, 3  # words. People say shorter phrases twice when they compare.
+_LONGEST_LOOP, _SHORT_CLAUSE = 20, 3  # words
+_PHRASE, _LONG_PHRASE = 4, 9  # within a clause, and anywhere. People say shorter ones twice when they compare.
 _LONG_NUMBER = 7  # digits. Times, prices and years come up twice for good reasons.
 _DETERMINERS = _WORD.findall("the their its his her our your a an")
-_FINE_AROUND_AND = _WORD.findall("you there that this more less again over better worse round")
+_JOINS = [("and",), ("or",), ("and", "very"), ("and", "also")]
+_FINE_TWICE = _WORD.findall("you there that this more less again over better worse round very really yes")
 _LEAVES_OPEN = _DETERMINERS + _WORD.findall("and or but is are was were of to at in with that both")
 _LEADS_IN = _WORD.findall("according although though while if when since because as based despite from for in of")
 
@@ -33,18 +38,19 @@ def _count(phrase: _Words, words: _Words) -> int:
 
 
 def _loops(words: _Words, clauses: list[range]) -> Iterator[_Repeat]:
-    """A phrase straight after itself, or after an "and". One word may be doubled, as in "very, very good"."""
+    """A phrase straight after itself, or after an "and"."""
     starts = {clause.start for clause in clauses}
     for start, word in enumerate(words):
         if _STUTTER.search(word):
             yield start, (word,), 0
-        gap = int(words[start - 1] in ("and", "or"))
+        gap = next((len(join) for join in _JOINS if words[max(start - len(join), 0) : start] == join), 0)
         for size in range(1, min(start - gap, _LONGEST_LOOP) + 1):
             first, stop = start - gap - size, start + size
             if words[first : first + size] != words[start:stop]:
                 continue
             if size == 1:
-                loops = (len(word) > 2 and word not in _FINE_AROUND_AND) if gap else words[stop : stop + 1] == (word,)
+                is_listed = bool(gap) or range(start, stop) in clauses  # "fresh, crisp, crisp, and cheap"
+                loops = (is_listed and len(word) > 2 and word not in _FINE_TWICE) or word in words[stop : stop + 1]
             else:  # but not "... say the guests. The guests also ..."
                 loops = bool(gap) or start not in starts or first in starts or stop in (*starts, len(words))
             if loops:
@@ -64,12 +70,18 @@ def _numbers(written: list[str]) -> Iterator[range]:
 
 
 def _said_again(written: list[str], words: _Words, clauses: list[range]) -> Iterator[_Repeat]:
-    """A number, a long phrase or a whole clause; or the last clause's subject, with another number."""
+    """A number, a phrase or a whole clause; or the last clause's subject, with another number."""
     spans = [*_numbers(written), *(range(end - _LONG_PHRASE, end) for end in range(_LONG_PHRASE, len(words) + 1))]
+    for clause in (own for own in clauses if "than" not in words[own.start : own.stop]):
+        for start in clause[_PHRASE : 1 - _PHRASE]:
+            if _count(words[start : start + _PHRASE], words[clause.start : start]):
+                spans.append(range(start, start + _PHRASE))
     for last, clause in pairwise(clauses):
         own = clause[1:] if words[clause.start] in _DETERMINERS else clause
         if len(clause) >= _SHORT_CLAUSE:
             spans.append(own)
+        if len(own) > _SHORT_CLAUSE and words[own[-2]] == "been":  # "... has been made. ... has been confirmed."
+            spans.append(own[:-1])
         for place in own[2:4]:
             gives_number = words[place - 1] == "is" and words[place].isdecimal()
             if gives_number and _count(words[own.start : place], words[last.start : last.stop]):

@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -34,6 +34,7 @@ LARGE_FROM = 4_000  # bytes to encode
 _SECONDS_FOR_A_THREAD = 1e-4
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
+T = TypeVar("T")
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
@@ -139,9 +140,15 @@ class Server:
         return reply.result()
 
     async def _complete(self, request: Request) -> Response:
-        asked = ChatRequest.of(await self._body(request))
+        body = await self._body(request)
+
+        async def run(work: Callable[..., T], *arguments: Any) -> T:
+            """Reading and counting a large request would hold this thread up, and all clients with it."""
+            return await asyncio.to_thread(work, *arguments) if len(body) > 8 * LARGE_FROM else work(*arguments)
+
+        asked = await run(ChatRequest.of, body)
         reply = await self._reply(request, asked.conversation())
-        completion = Completion(asked, reply, str(self._model["id"]), self._responder)
+        completion = await run(Completion, asked, reply, str(self._model["id"]), self._responder)
         return (
             Response(completion.events(), media_type="text/event-stream") if asked.stream else _json(completion.whole())
         )

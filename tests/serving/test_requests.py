@@ -56,13 +56,14 @@ class Running:
 
 
 @pytest.fixture
-def start(models, tmp_path, monkeypatch):
+def start(models, tmp_path_factory, monkeypatch):
     servers, interval = [], sys.getswitchinterval()
     monkeypatch.setattr(uvicorn.Server, "capture_signals", lambda one: contextlib.nullcontext(servers.append(one)))
     monkeypatch.setattr(watcher, "_SECONDS_BETWEEN_LOOKS", 0.05)
 
     def start(key="", **settings):
-        facts = write_rows(tmp_path / "facts.jsonl", [{"entity": "luna", "text": "the doors close at 5"}])
+        facts = tmp_path_factory.mktemp("facts") / "facts.jsonl"
+        write_rows(facts, [{"entity": "luna", "text": "the doors close at 5"}])
         responder = Held(models("copy"), facts, settings=settings)
         responder.asked, responder.released = [], threading.Event()
         listener = socket.create_server(("127.0.0.1", 0))
