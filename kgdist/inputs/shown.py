@@ -9,20 +9,23 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 from typing import Any
 
+from openpyxl.styles.numbers import BUILTIN_FORMATS
+
 _TOKEN = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]|(?i:General|AM/PM|A/P|E[-+]|y+|m+|d+|h+|s+)|.', re.DOTALL)
 _CONDITION = re.compile(r"\[([<>=]+)(-?\d+\.?\d*)\]")
 _TESTS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "=": operator.eq}
 _DIGITS = ("0", "#", "?")
 _PADDING = {"0": "0", "#": "", "?": ""}
 # These two are shown as each computer's region says. The ISO order cannot be misread.
-_REGIONAL = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd h:mm"}
+_MEANT = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd h:mm"}
+_MEANT[BUILTIN_FORMATS[44]] = r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)'  # openpyxl lacks its `;`
 _EXACT = Context(prec=800, rounding=ROUND_HALF_UP)
 
 
 @functools.lru_cache(maxsize=1024)
 def _sections(form: str) -> list[list[str]]:
     sections: list[list[str]] = [[]]
-    for token in _TOKEN.findall(_REGIONAL.get(form, form)[:255]):
+    for token in _TOKEN.findall(_MEANT.get(form, form)[:255]):
         if token == ";":
             sections.append([])
         else:
@@ -113,9 +116,9 @@ def _signed(sections: list[list[str]], value: float) -> str:
         test, bound = stated or defaults[min(n, 1)]
         if n == min(len(sections), 3) - 1 or _TESTS.get(test, operator.ne)(value, float(bound)):
             break
-    text = _number(tokens, abs(value))
+    text = _number(tokens, abs(value)).strip()
     has_own_sign = len(sections) > 1 and (test[0] == "<" and float(bound) <= 0) and n < 2
-    is_marked = not has_own_sign or not any(token.startswith("[") and token[1] != "$" for token in tokens)
+    is_marked = not has_own_sign or not any(token.startswith("[") and token[1:2] != "$" for token in tokens)
     is_marked = is_marked or any(mark in text for mark in "-(−")  # a sign that only a colour gives would be lost
     return "-" * (value < 0 and not (has_own_sign and is_marked) and bool(re.search("[1-9]", text))) + text
 
@@ -159,7 +162,8 @@ def as_shown(value: Any, form: str | None) -> str:
         return "" if value is None else str(value).upper()
     sections = _sections(form or "General")
     if isinstance(value, str):
-        return "".join(value if one == "@" else _literal(one) for one in sections[-1]) if "@" in sections[-1] else value
+        tokens = sections[-1] if "@" in sections[-1] else ["@"]
+        return "".join(value if token == "@" else _literal(token) for token in tokens if token[0] not in "_*")
     if isinstance(value, int | float):
         sections = sections[:-1] if len(sections) > 1 and "@" in sections[-1] else sections
         return " ".join(_signed(sections, value).split()) if abs(value) < 1e300 else str(value)

@@ -47,7 +47,8 @@ class _Layout:
 
     def _labels(self, header: Sequence[str]) -> list[str]:
         labels = list(map(_label, header))
-        ours = {other: name for other, name in _OTHER_LABELS.items() if name not in (*labels, *self.asked)}
+        absent = set(self.wanted) - set(labels) - self.asked
+        ours = {other: name for other, name in _OTHER_LABELS.items() if name in absent}
         named = {_label(column) for name in self.asked for column in self.wanted[name]}
         return [label if label in named else ours.get(label, label) for label in labels]
 
@@ -71,11 +72,11 @@ class _Layout:
             name: [labels.index(label) for label in map(_label, columns) if label in labels]
             for name, columns in self.wanted.items()
         }
-        return {name: places for name, places in found.items() if places}
+        return {name: places for name, places in found.items() if places and not (name in _FAQ and found.get("text"))}
 
     def report_missing(self, positions: Mapping[str, list[int]]) -> None:
         """One mapping serves all inputs, so a mapped column may rightly be absent from some of them."""
-        for name in sorted(self.asked - set(positions)):
+        for name in sorted(self.asked - set(positions) - set(_FAQ)):
             notice(f"{self.path} has no column {', '.join(self.wanted[name])}; its rows have no {name}")
 
 

@@ -36,6 +36,7 @@ MARKDOWN = {
         "Set the port. For example:\na:\n  b\nwhere b is free."
     ],
     "    a b\n\nwhere:\n\n- a is one": ["a b\nwhere:", "a is one"],
+    "Tea\0 is hot.\n\n```\na \n b\n```": ["Tea is hot.\na\n b"],
     "Never send:\n\n> cash\n\nOur address is:\n\n2 Hill St": ["Never send: cash", "Our address is: 2 Hill St"],
     "**Is it free?**\n\nNo.\n\nIs it good?\n\nYes.\n\n# Z\nz": [
         "Is it free? No.",

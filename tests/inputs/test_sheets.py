@@ -11,7 +11,7 @@ from kgdist.inputs.shown import as_shown
 from tests.inputs.samples import facts, saved, texts
 
 EVENING = datetime.datetime(2026, 3, 4, 21, 5, 9)
-ACCOUNTING = '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)'
+ACCOUNTING = openpyxl.styles.numbers.BUILTIN_FORMATS[44]
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,8 @@ ACCOUNTING = '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)'
         (-5, "0.00;[Red]0.00", "-5.00"),
         (0, '0;-0;"free"', "free"),
         (1250, ACCOUNTING, "$ 1,250.00"),
+        (-3, ACCOUNTING, "$ (3.00)"),
+        ("n/a", ACCOUNTING, "n/a"),
         (0, ACCOUNTING, "$ -"),
         (9.5, "#,##0.00\\ [$€-407]", "9.50 €"),
         (5550101, "[<=9999999]###-####;(###) ###-####", "555-0101"),

@@ -164,7 +164,8 @@ def _block(node: Element) -> Iterable[Block]:
         return [Heading(text, place, _LEVELS[tag])] if (text := _line(node)) else []
     if tag == "pre":
         lines = with_shifts("".join(map(_inline, node.children))).replace(_BREAK * 2, "\n").replace(_BREAK, "\n")
-        return [Code(lines.rstrip().lstrip("\n"), place)] if lines.strip() else []
+        code = "\n".join(line.rstrip() for line in lines.split("\n")).strip("\n")
+        return [Code(code, place)] if code else []
     if tag in ("ul", "ol", "menu"):
         return _items(node, 0)
     if tag == "li":

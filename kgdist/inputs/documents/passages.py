@@ -178,7 +178,7 @@ class _Splitter:
             yield self._passage(lead + (words and f"{words[start:]}\n"), code, run[count if start else 0].place)
         elif rest:
             start = _last_sentence(words)
-            introduces = words.endswith(_COLONS) or _POINTS_AHEAD.search(words[start:])
+            introduces = words.endswith(_COLONS) or bool(_POINTS_AHEAD.search(words[start:]))
             introduces = introduces or (type(rest[0]) is not Group and not (start and _is_finished(words)))
             if alone := self._remainder(words, start) if introduces else words:
                 yield self._passage(lead, alone, run[0].place)

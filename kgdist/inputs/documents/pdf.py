@@ -150,7 +150,7 @@ class _Reader:
         if line.is_code != last.is_code or self._level(line):
             return is_full and is_open
         is_outdented = line.left < first.left + 0.5 * line.size
-        is_indented = line.left > last.left + 0.8 * line.size and not is_item
+        is_indented = line.left > last.left + 0.8 * line.size and not is_item and not is_open
         return runs_on or (not is_indented and (is_full or (is_open and not (is_item and is_outdented))))
 
     def _table(self, start: int) -> tuple[list[list[Cell]], int]:

@@ -12,7 +12,9 @@ from kgdist.inputs import sources
 MAX_DEPTH = 200
 LONGEST_HEADING = 300  # characters
 MINOR = 20  # the level of a line that only looks like a heading: below every real one
-BULLET = re.compile(r"(?:[-*+•◦▪▫■□●○‣∙·–\uf0a7\uf0b7]|(?P<number>\d{1,3}[.)]|[a-z]\)|\((?:\d{1,2}|[a-z])\)))\s+(?=\S)")
+BULLET = re.compile(
+    r"(?:[-*+•◦▪▫■□●○‣∙·–\uf0a7\uf0b7]|(?P<number>\d{1,3}[.)]|[a-h]\.|[a-z]\)|\((?:\d{1,2}|[a-z])\)))\s+(?=\S)"
+)
 _UNSEEN = dict.fromkeys(map(ord, "\0\u00ad\u200b\u2060\ufeff"))
 
 
@@ -39,9 +41,11 @@ class Document:
         with sources.opened(self.path, self.encoding) as file:
             if len(content := file.read(most + 1)) > most:
                 raise sources.too_large(self.path, most)
-        if b"\0" in (content := content.rstrip(b"\0\x1a")):
-            raise KgdistError(f"{self.path} is not {self.encoding} text: it has zero bytes; {sources.NAME_ENCODING}")
-        return sources.decode(re.sub(rb"\r\r?\n|\r", b"\n", content), self.path)
+        if (content := content.rstrip(b"\0\x1a")).count(b"\0") > len(content) / 10:
+            raise KgdistError(
+                f"{self.path} is not {self.encoding} text: it is full of zero bytes; {sources.NAME_ENCODING}"
+            )
+        return sources.decode(re.sub(rb"\r\r?\n|\r", b"\n", content.replace(b"\0", b"")), self.path)
 
 
 @dataclass(slots=True)
