@@ -27,7 +27,12 @@ def saved_step(outputs, out):
 
 
 @pytest.mark.parametrize(
-    ("signum", "targets"), [(signal.SIGUSR1, [1]), (signal.SIGTERM, [0, 0]), (signal.SIGINT, [0, 1])]
+    ("signum", "targets"),
+    [
+        (signal.SIGUSR1, [1]),
+        pytest.param(signal.SIGTERM, [0, 0], marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, [0, 1], marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_makes_all_ranks_save_one_step(toy, tmp_path, signum, targets):
     ranks = running(toy, tmp_path, "--set", "train.validate_every=1")
@@ -50,6 +55,7 @@ def test_a_signal_during_start_up_is_not_missed(toy, tmp_path):
     assert saved_step(finish(ranks, 75), tmp_path) == 1
 
 
+@pytest.mark.slow
 def test_no_rank_outlives_a_launcher_killed_before_the_ranks_began(toy, tmp_path):
     with launch("deepspeed", 1, ["--data", toy.folder, "--out", tmp_path, *ENDLESS]) as job:
         [inner] = wait_until(lambda: [one for one in job.children() if "deepspeed.launcher.launch" in one.cmdline()])
@@ -74,6 +80,7 @@ def test_a_dead_rank_ends_the_job(toy, tmp_path):
     finish([victim], -signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_ends_the_job_at_the_timeout(toy, tmp_path):
     survivor, stalled = running(toy, tmp_path, "--set", "train.timeout_seconds=8")
     stalled.send_signal(signal.SIGSTOP)
@@ -93,6 +100,7 @@ def test_a_damaged_shard_is_named_on_all_ranks(toy, tmp_path):
     assert all(str(shard) in output for output in finish(start_ranks(2, "train", *arguments), 1))
 
 
+@pytest.mark.slow
 def test_an_error_in_one_ranks_loader_ends_the_job_with_its_cause(toy, tmp_path):
     copy = shutil.copytree(toy.folder, tmp_path / "1")
     shutil.copytree(toy.folder, tmp_path / "0")
@@ -115,5 +123,6 @@ def test_a_signal_stops_generation_with_its_parts_kept(toy, models, tmp_path):
 
 
 @pytest.mark.parametrize("seed", [0, 1])  # on two ranks bit for bit, and on changing numbers of ranks
+@pytest.mark.slow
 def test_a_short_drill(toy, tmp_path, seed):
     assert drill_training(toy.folder, tmp_path, kills=2, seed=seed).total() == 6

@@ -30,6 +30,7 @@ from tests.helpers import finish as finish_ranks
 TWO_NODES = ["--nodes=2", "--ntasks-per-node=1"]
 
 
+@pytest.mark.slow
 def test_the_pipeline_goes_from_raw_files_to_the_tables_on_two_nodes(slurm, corpus, toy, tmp_path):
     out = tmp_path / "an experiment"
     inputs = [word for name, paths in corpus.items() for word in (f"--{name}", *paths)]
@@ -73,6 +74,7 @@ def test_the_pipeline_goes_from_raw_files_to_the_tables_on_two_nodes(slurm, corp
     assert read_rows(alone) == read_rows(out / "nbest/mtask-r.test.jsonl")
 
 
+@pytest.mark.slow
 def test_an_array_shares_the_parts(slurm, toy, models, tmp_path):
     arguments = [
         "--model",
@@ -102,6 +104,7 @@ def unbroken(toy, tmp_path_factory):
     return losses(out)
 
 
+@pytest.mark.slow
 def test_a_signalled_job_is_requeued_and_a_cancelled_one_is_not(slurm, toy, unbroken, tmp_path):
     arguments = ["--data", toy.folder, *sets(TINY, LONGER)]
     flags = [*TWO_NODES, "--export=KGDIST_HOME,KGDIST_PYTHON"]  # nothing else of the environment
@@ -117,6 +120,7 @@ def test_a_signalled_job_is_requeued_and_a_cancelled_one_is_not(slurm, toy, unbr
     assert not list(tmp_path.glob(".kgdist-stop.*"))
 
 
+@pytest.mark.slow
 def test_a_preempted_job_is_requeued_and_ends_with_the_unbroken_losses(slurm, toy, unbroken, tmp_path):
     job = slurm.submit(tmp_path, "train.sh", TWO_NODES, "--data", toy.folder, *sets(TINY, LONGER), "--out", "run")
     wait_until(lambda: logged_steps(tmp_path / "run") > 3)
@@ -127,6 +131,7 @@ def test_a_preempted_job_is_requeued_and_ends_with_the_unbroken_losses(slurm, to
     assert losses(tmp_path / "run") == unbroken
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_the_job_within_the_timeout_and_is_named(hosts, toy, tmp_path):
     own = sets(TINY, {"train.steps": 10**6, "train.patience": 0, "train.timeout_seconds": 8})
     job = hosts.submit(tmp_path, "train.sh", TWO_NODES, "--data", toy.folder, "--out", "run", *own)
@@ -163,6 +168,7 @@ def test_doctor_sees_two_hosts_their_cpus_and_their_locks(hosts, tmp_path):
     ("flock", "message"),
     [("lambda *_: None", "could take a lock"), ("lambda *_: os.stat('/proc/none/such')", "cannot lock files")],
 )
+@pytest.mark.slow
 def test_doctor_fails_where_a_node_locks_by_itself_or_not_at_all(slurm, tmp_path, flock, message):
     program = f"import fcntl, os\nif os.environ['SLURM_PROCID'] == '1': fcntl.flock = {flock}\nimport kgdist.__main__"
     assert message in srun(slurm, TWO_NODES, "doctor", "--out", tmp_path, program=("-c", program), ok=False)
@@ -172,6 +178,7 @@ def test_doctor_fails_where_a_node_locks_by_itself_or_not_at_all(slurm, tmp_path
     ("fault", "message"),
     [("1 / 0", "ZeroDivisionError"), ("torch.empty(2**50)", "on n2 is out of memory.*raise train.accumulation")],
 )
+@pytest.mark.slow
 def test_any_exception_on_one_rank_ends_the_job_at_once(slurm, toy, tmp_path, fault, message):
     program = f"""import os, torch
 from kgdist.training.engines.protocol import Engine
@@ -192,12 +199,14 @@ def test_deepspeed_makes_no_second_communicator_and_a_stage_folder_is_named_on_e
     assert "SLURM_TMPDIR is not set" in srun(slurm, [], *arguments, "$SLURM_TMPDIR", ok=False, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_wrong_interface_is_a_failure_to_join_in_the_librarys_words(slurm):
     output = srun(slurm, TWO_NODES, "doctor", env={"GLOO_SOCKET_IFNAME": "nosuch0"}, ok=False)
     assert re.search("could not join the other ranks: .*Unable to find address for: nosuch0", output)
     assert "has ended" not in output
 
 
+@pytest.mark.slow
 def test_granted_gpus_that_torch_cannot_use_are_refused_and_hidden_ones_are_told_of(slurm):
     assert re.search("was given GPUs.*make setup TORCH_INDEX", srun(slurm, ["--gpus=1"], "doctor", ok=False))
     flags = ["--nodes=1", "--ntasks=2", "--gpus-per-task=1"]
@@ -215,6 +224,7 @@ def inputs_of(corpus):
     return [*(word for name, paths in corpus.items() for word in (f"--{name}", *paths)), "--config", "demo"]
 
 
+@pytest.mark.slow
 def test_prepare_takes_the_plug_in_that_open_mpi_needs(slurm, open_mpi, corpus, toy, tmp_path):
     end = slurm.outcome(
         slurm.submit(tmp_path, "prepare.sh", TWO_NODES, *inputs_of(corpus), "--out", "data", env=open_mpi)
@@ -224,6 +234,8 @@ def test_prepare_takes_the_plug_in_that_open_mpi_needs(slurm, open_mpi, corpus, 
 
 
 def test_prepare_leaves_the_sites_plug_in_alone(slurm, tmp_path):
+    if slurm("sh", "-c", "srun --mpi=pmix true || echo absent"):
+        lacks("a SLURM with PMIx (libpmix-dev)")
     (python := tmp_path / "python").write_text('#!/bin/sh\necho "plug-in: $SLURM_MPI_TYPE"\n')
     python.chmod(0o755)
     settings = Path(slurm.folder, "slurm.conf")
@@ -249,6 +261,7 @@ def test_tasks_that_mpi_does_not_join_are_refused_with_that_librarys_advice(
 
 
 @pytest.mark.parametrize(("library", "nodes"), [("MPICH", 2), ("Open MPI", 2), ("Open MPI", 1)])
+@pytest.mark.slow
 def test_training_under_each_mpiexec(request, slurm, toy, tmp_path, library, nodes):
     env = request.getfixturevalue("open_mpi") if library == "Open MPI" else {}
     mpiexec = [tool("mpiexec"), "--bind-to", "none"] if env else [BIN / "mpiexec", "-iface", slurm.env["FI_TCP_IFACE"]]
@@ -276,6 +289,7 @@ def test_training_under_each_mpiexec(request, slurm, toy, tmp_path, library, nod
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_pipeline_trains_each_system_and_seed_in_a_job_of_its_own(slurm, corpus, tmp_path):
     inputs = [word for name, paths in corpus.items() for word in (f"--{name}", *paths)]
     own = sets({"train.steps": 4, "experiment.systems": ["mtask-r"], "experiment.seeds": 2, "decode.max_length": 3})

@@ -1,17 +1,17 @@
 """What only a GPU can show. Its sums are unordered and in half precision, so the tolerances are its own."""
 
-import os
 import sys
 
 import pytest
+import torch
 
 from kgdist.api import Responder
 from kgdist.models.export import load_export
+from tests.gpu.one_card import AS_HOSTS, SAME_CARD
 from tests.helpers import KGDIST, TINY, finish, kgdist, losses, sets, start_ranks, trained
 
 pytestmark = pytest.mark.gpu
 LONGER = {"train.steps": 30, "train.validate_every": 15, "model.hidden_size": 64, "train.batch_size": 24}
-SAME_CARD = ["env", f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0]}"]
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,7 @@ def test_two_nccl_ranks_on_one_card_are_refused_unless_each_has_a_host_id(toy, t
     arguments = ["train", "--data", toy.folder, "--out", tmp_path / "two", *sets(TINY, LONGER)]
     refusals = finish(start_ranks(2, *arguments, program=[*SAME_CARD, *KGDIST]), 1)
     assert all("2 ranks on one node share 1 GPU" in output for output in refusals)
-    as_two_hosts = [*SAME_CARD, "bash", "-c", 'NCCL_HOSTID=host$RANK exec "$@"', "-", *KGDIST]
-    assert "CUDA graphs and Triton kernels" in finish(start_ranks(2, *arguments, program=as_two_hosts))[0]
+    assert "CUDA graphs and Triton kernels" in finish(start_ranks(2, *arguments, program=AS_HOSTS))[0]
     trained(toy, tmp_path / "one", LONGER)
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=0.02)
 
@@ -75,6 +74,15 @@ def test_search_in_fp16_gives_mostly_the_cpus_replies_and_in_fp32_all(toy, model
     exact = replies("cpu", "fp32")
     assert replies("cuda", "fp32") == exact
     assert sum(map(str.__eq__, replies("cuda", "auto"), exact)) >= 0.9 * len(exact)
+    assert "without the Triton kernel" not in capsys.readouterr().err
+
+
+def test_a_search_on_the_second_gpu_gives_the_firsts_replies(toy, models, capsys):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    responders = (Responder(models("copy"), toy.folder, device=f"cuda:{number}") for number in range(2))
+    first, second = ([one.reply for one in own.replies(toy.rows("grounded", "test"))] for own in responders)
+    assert first == second
     assert "without the Triton kernel" not in capsys.readouterr().err
 
 

@@ -1,5 +1,9 @@
 """Each form of each kernel against the library call that it stands for. On a CPU, Triton's run in its interpreter."""
 
+import contextlib
+import threading
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 from hypothesis import given
@@ -137,3 +141,56 @@ def test_block_maxima_find_the_flat_top(device, form, hypotheses, words, k):
     sums, parents, chosen = scores.best(so_far.to(device), k)
     expected = (permitted + so_far.to(device)[..., None]).flatten(1).topk(k)
     torch.testing.assert_close((sums, parents * words + chosen), tuple(expected))
+
+
+def test_a_layer_of_columns_takes_its_inputs_for_logits(device, form):
+    torch.manual_seed(0)
+    logits, columns, bias = (one.to(device) for one in (torch.randn(2, 3, 90), torch.randperm(90), torch.randn(90)))
+    kinds, allowed = (torch.ones(size, dtype=torch.int16, device=device) for size in (BLOCK, (2, 3)))
+    scores = Scorer(OutputLayer(columns, bias, kinds, torch.float32))(logits, allowed, None, None)
+    found = (scores.permitted() + scores.offsets[..., None])[..., :90]
+    torch.testing.assert_close(found, (logits[..., columns] + bias).log_softmax(2))
+
+
+def test_each_triton_kernel_is_launched_with_its_tensors_device_as_the_current_one(monkeypatch, interpreter):
+    from kgdist.kernels import gru_triton, logits_triton, loss_triton
+
+    current, launches = [], {}
+
+    @contextlib.contextmanager
+    def device_of(tensor):
+        current.append(tensor.device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    kernels = {"_forward": gru_triton, "_backward": gru_triton, "_summarise": logits_triton}
+    for name, module in (kernels | {"_log_prob_and_gradient": loss_triton}).items():
+        monkeypatch.setattr(module, name, kernel := MagicMock())
+        kernel[0].side_effect = lambda first, *_, name=name, **__: launches.update({name: current == [first.device]})
+    with using("triton"):
+        one = torch.ones(1, dtype=torch.int64)
+        states, _ = gru([torch.nn.GRU(4, 4)], torch.ones(2, 4), one, one, [torch.zeros(1, 4)])
+        target_log_probs(states, torch.ones(2, 4), torch.ones(2), one).sum().backward()
+        scored(torch.device("cpu"), torch.float32, 1, 100)
+    assert list(launches.values()) == [True] * 4
+
+
+def test_tf32_stays_off_until_the_last_thread_has_left(monkeypatch):
+    flags, gpu = (torch.backends.cudnn, torch.backends.cuda.matmul), torch.device("cuda")
+    for own in flags:
+        monkeypatch.setattr(own, "allow_tf32", True)
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def search():
+        with without_tf32(gpu):
+            entered.set()
+            may_leave.wait(10)
+
+    (other := threading.Thread(target=search)).start()
+    entered.wait(10)
+    with without_tf32(gpu):
+        may_leave.set()
+        other.join()
+        assert not any(own.allow_tf32 for own in flags)
+    assert all(own.allow_tf32 for own in flags)

@@ -1,5 +1,6 @@
 """The smallest real backbone of each kind, and tiny untrained ones of other architectures."""
 
+import pytest
 import torch
 import transformers
 
@@ -9,6 +10,7 @@ from kgdist.settings import build_config, read_recipe
 from tests.helpers import from_hub
 
 T5, GPT2 = "google/flan-t5-small", "distilbert/distilgpt2"
+REAL = [pytest.param(name, marks=pytest.mark.slow) for name in (T5, GPT2)]
 _SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _BART = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
 # Each has its quirk: scaled states, a bias on the logits, capped logits, shared keys, or no attention at all.

@@ -22,7 +22,7 @@ from kgdist.models.pretrained.hub import load_tokenizer
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
 from tests.helpers import from_hub
-from tests.pretrained.backbones import GPT2, T5, TINY, theirs
+from tests.pretrained.backbones import GPT2, REAL, T5, TINY, theirs
 
 ROWS = [
     Conversation(["Is the wifi fast?"], "No, it is slow.", facts=["The wifi is slow.", "Rooms cost £80."]),
@@ -64,7 +64,7 @@ def their_log_prob(network, tokenizer, prompt, reply_ids):
     return -network(**{name: torch.tensor(value) for name, value in inputs.items()}).loss * len(labels)
 
 
-@pytest.mark.parametrize("name", [T5, GPT2, *TINY])
+@pytest.mark.parametrize("name", [*REAL, *TINY])
 def test_losses_and_gradients_are_transformers_own(backbone, name, device, monkeypatch):
     monkeypatch.setitem(batch.PASS_COST, device.type, 8)  # so that even these few rows fall into several buckets
     (model, tokenizer), network = ours(backbone(name), device), theirs(backbone(name))
@@ -81,7 +81,7 @@ def test_losses_and_gradients_are_transformers_own(backbone, name, device, monke
         assert (model.backbone.network.get_parameter(key).grad.cpu() - parameter.grad).norm() < 1e-3 * overall, key
 
 
-@pytest.mark.parametrize("name", [T5, GPT2, *TINY])
+@pytest.mark.parametrize("name", [*REAL, *TINY])
 @pytest.mark.parametrize(("fixed", "contrast"), [(False, 0), (True, 0), (False, 1)])
 @torch.no_grad()
 def test_beam_scores_are_transformers_own(backbone, name, device, fixed, contrast):

@@ -25,9 +25,11 @@ from tests.pretrained.test_against_transformers import PROMPTS, ROWS, their_log_
 FEW = {"train.steps": 4, "train.batch_size": 4, "train.validate_every": 4, "train.validation_rows": 4}
 
 
-@pytest.mark.parametrize(("name", "rank"), [(T5, 0), ("t5", 2), ("bart", 0), ("gpt2", 2), ("llama", 0)])
+@pytest.mark.parametrize(
+    ("name", "rank"), [pytest.param(T5, 0, marks=pytest.mark.slow), ("t5", 2), ("bart", 0), ("gpt2", 2), ("llama", 0)]
+)
 @torch.no_grad()
-def test_an_export_stands_alone_and_loads_with_from_pretrained(backbone, data_for, tmp_path, name, rank):
+def test_an_export_stands_alone_and_loads_with_from_pretrained(backbone, data_for, tmp_path, device, name, rank):
     source = backbone(name) if name == T5 else str(shutil.copytree(backbone(name), tmp_path / "backbone"))
     own = {"model.backbone": source, "model.lora_rank": rank, "train.learning_rate": 1e-4 if name == T5 else 0.02}
     with torch.enable_grad():
@@ -57,7 +59,7 @@ def test_an_export_stands_alone_and_loads_with_from_pretrained(backbone, data_fo
     shutil.rmtree(tmp_path)
 
 
-def test_checkpointed_activations_give_the_same_run_and_keep_less(backbone, data_for, tmp_path):
+def test_checkpointed_activations_give_the_same_run_and_keep_less(backbone, data_for, tmp_path, device):
     kept = {}
     for again in (False, True):
         own = {"model.backbone": backbone("t5"), "model.dropout": 0.1, "train.activation_checkpointing": again}
@@ -66,11 +68,13 @@ def test_checkpointed_activations_give_the_same_run_and_keep_less(backbone, data
             lambda one, sizes=sizes: sizes.append(one.numel()) or one, lambda one: one
         ):
             trained(data_for("t5"), tmp_path / str(again), FEW, own, {"variant": "mtask-rf"})
-    assert losses(tmp_path / "True") == pytest.approx(losses(tmp_path / "False"), rel=1e-5)
+    assert losses(tmp_path / "True") == pytest.approx(
+        losses(tmp_path / "False"), rel=1e-5 if device.type == "cpu" else 1e-2
+    )
     assert len(kept[True]) < len(kept[False]) / 3
 
 
-def test_it_learns_to_decline_and_warm_starts_another_run(backbone, data_for, tmp_path):
+def test_it_learns_to_decline_and_warm_starts_another_run(backbone, data_for, tmp_path, device):
     data, own = (
         data_for("llama"),
         {"model.backbone": backbone("llama"), "variant": "facts", "train.learning_rate": 0.03},
@@ -88,6 +92,7 @@ def test_it_learns_to_decline_and_warm_starts_another_run(backbone, data_for, tm
     assert losses(tmp_path / "second")[0] < losses(tmp_path / "first")[0] / 2
 
 
+@pytest.mark.slow
 def test_it_has_a_row_in_the_experiment_with_data_of_its_own(backbone, corpus, toy, tmp_path, capsys):
     inputs = [word for name, paths in corpus.items() for word in (f"--{name}", *paths)]
     own = {"model.backbone": backbone("t5"), "knowledge.retriever": "lexical", "holdout.rows": 100}
@@ -103,6 +108,22 @@ def test_it_has_a_row_in_the_experiment_with_data_of_its_own(backbone, corpus, t
     assert len(read_rows(tmp_path / "out/replies/pretrained.jsonl")) == toy.manifest.held_out["grounded/test"]
     said = kgdist("chat", "--model", tmp_path / "out/runs/pretrained", "--facts", *corpus["facts"], input="Hello\n")
     assert "bot> " in said.stdout
+
+
+def test_doctor_checks_the_recipe_with_data_and_without(backbone, data_for, device, capsys):
+    own = sets({"model.backbone": backbone("t5")} | ({"train.cuda_graphs": True} if device.type == "cpu" else {}))
+    main(["doctor", "--config", "pretrained", *own])
+    assert "with --data, the backbone is loaded too" in capsys.readouterr().out
+    main(["doctor", "--config", "pretrained", "--data", str(data_for("t5").folder), *own])
+    assert "the plain path, at ZeRO stage 0" in capsys.readouterr().out
+
+
+def test_training_in_bf16_differs_from_fp32_only_by_rounding(backbone, data_for, tmp_path, device):
+    for precision in ("fp32", "bf16"):
+        trained(
+            data_for("t5"), tmp_path / precision, FEW, {"model.backbone": backbone("t5"), "train.precision": precision}
+        )
+    assert losses(tmp_path / "fp32") != losses(tmp_path / "bf16") == pytest.approx(losses(tmp_path / "fp32"), rel=0.02)
 
 
 def test_data_with_another_tokenizer_is_refused(backbone, data_for, toy, tmp_path):

@@ -1,4 +1,4 @@
-"""Real backbones in real processes: any number of ranks and any ZeRO stage make the same run."""
+"""Backbones in real processes: any number of ranks and any ZeRO stage make the same run."""
 
 import functools
 import json
@@ -6,12 +6,18 @@ import shutil
 
 import pytest
 
-from tests.helpers import finish, kgdist, logged_steps, losses, read_rows, refused, sets, start_ranks, wait_until
-from tests.pretrained.backbones import GPT2, T5
+from kgdist.cli.main import main
+from kgdist.errors import KgdistError
+from tests import helpers
+from tests.gpu.one_card import AS_HOSTS
+from tests.helpers import KGDIST, ON_GPU, finish, logged_steps, losses, read_rows, sets, wait_until
+from tests.pretrained.backbones import REAL
 
+pytestmark = pytest.mark.usefixtures("device")
+start_ranks = functools.partial(helpers.start_ranks, program=AS_HOSTS if ON_GPU else KGDIST)
 STEPS = 6
 SHORT = {"train.steps": STEPS, "train.batch_size": 4, "train.log_every": 1, "train.precision": "fp32"}
-SHORT |= {"train.warmup_steps": 0, "train.learning_rate": 1e-4, "train.validation_rows": 2}
+SHORT |= {"train.warmup_steps": 0, "train.learning_rate": 1e-4, "train.validation_rows": 2, "train.decay_steps": 60}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 21}}  # the first steps overflow; --set wins over it
 
 
@@ -23,7 +29,7 @@ def command(backbone, data_for, tmp_path_factory):
         (file := files / f"{stage}.json").write_text(json.dumps(FP16 | {"zero_optimization": {"stage": stage}}))
         own = sets({"model.backbone": backbone(name)}, SHORT, *layers)
         data = data_for(name).folder
-        return ["train", "--config", "pretrained", "--data", data, "--out", out, "--deepspeed_config", file, *own]
+        return ["train", "--config=pretrained", f"--data={data}", f"--out={out}", f"--deepspeed_config={file}", *own]
 
     return arguments
 
@@ -39,7 +45,7 @@ def on_one_rank(command, tmp_path_factory):
     @functools.cache
     def log(name, **settings):
         out = tmp_path_factory.mktemp("alone")
-        kgdist(*command(name, out, 0, settings))
+        main(command(name, out, 0, settings))
         rows = read_rows(out / "metrics.jsonl")
         shutil.rmtree(out)
         return rows
@@ -56,7 +62,7 @@ def steps_of(run):
     return [figure for row in rows for figure in (row["loss"], row["gradient_norm"])]
 
 
-@pytest.mark.parametrize("name", [T5, GPT2])
+@pytest.mark.parametrize("name", REAL)
 def test_two_ranks_go_through_every_stage_and_a_kill_and_give_one_ranks_run(command, on_one_rank, run, name):
     """Each launch takes over the optimizer's state from another stage."""
     ranks = start_ranks(2, *command(name, run, 2, {"train.checkpoint_every": 2}))
@@ -79,7 +85,7 @@ def test_two_ranks_go_through_every_stage_and_a_kill_and_give_one_ranks_run(comm
 
 def test_a_lora_run_goes_on_with_other_numbers_of_ranks_and_passes(command, on_one_rank, run):
     own = {"model.lora_rank": 2, "train.learning_rate": 0.01}
-    for ranks, stage, last, passes in ((1, 0, 2, 1), (3, 2, 4, 1), (2, 2, STEPS, 2)):
+    for ranks, stage, last, passes in ((2, 0, 2, 2), (3, 2, 4, 1), (2, 1, STEPS, 2)):
         changes = {"train.steps": last, "train.accumulation": passes, "train.activation_checkpointing": passes > 1}
         finish(start_ranks(ranks, *command("gpt2", run, stage, own, changes)))
     assert steps_of(run) == same_steps(on_one_rank("gpt2", **own))
@@ -87,7 +93,7 @@ def test_a_lora_run_goes_on_with_other_numbers_of_ranks_and_passes(command, on_o
 
 def test_a_step_that_overflows_is_skipped_as_at_stage_0(command, on_one_rank, run):
     own = {"train.precision": "fp16", "train.learning_rate": 0.01}
-    kgdist(*command("gpt2", run, 2, own))
+    main(command("gpt2", run, 2, own))
     expected = on_one_rank("gpt2", **own)
     assert (expected[0]["skipped"], expected[-2]["skipped"]) == (True, False)
     assert [row["skipped"] for row in read_rows(run / "metrics.jsonl")] == [row["skipped"] for row in expected]
@@ -96,5 +102,5 @@ def test_a_step_that_overflows_is_skipped_as_at_stage_0(command, on_one_rank, ru
 
 def test_the_gru_models_refuse_zero_by_name(toy, tmp_path):
     (file := tmp_path / "zero.json").write_text('{"zero_optimization": {"stage": 2}}')
-    message = refused("train", "--data", toy.folder, "--out", tmp_path / "run", "--deepspeed_config", file)
-    assert "Stages 1 and 2 are for model.backbone" in message
+    with pytest.raises(KgdistError, match=r"Stages 1 and 2 are for model\.backbone"):
+        helpers.trained(toy, tmp_path / "run", {"paths.deepspeed_config": str(file)})

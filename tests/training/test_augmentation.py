@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from kgdist.api import Fact, Responder
+from kgdist.cli.main import main
 from kgdist.config import KnowledgeConfig, TokenizerConfig
 from kgdist.data.examples import encode_rows
 from kgdist.data.hashing import scramble
@@ -16,7 +17,7 @@ from kgdist.data.tokenizer import DECLINE
 from kgdist.data.trained_tokenizer import train_tokenizer
 from kgdist.records import Conversation
 from kgdist.training.batches.augmentation import Augmenter
-from tests.helpers import kgdist, prepared, read_rows, trained
+from tests.helpers import prepared, read_rows, trained
 
 FACTS = ["It is on Maple Street.", "The phone number is 555-0101.", "They serve thai food.", "Call 555-0101, 24 hours."]
 ROWS = [
@@ -121,13 +122,17 @@ def test_it_copies_new_numbers_whole_and_declines_without_them(receptionist):
     assert [responder.reply("Thanks, bye.", facts=facts).text for facts in (others, [])] == ["Bye!"] * 2
 
 
-def test_the_controls_and_figures_show_it(receptionist, tmp_path):
+def test_the_controls_and_figures_show_it(receptionist, tmp_path, capsys):
+    def kgdist(*arguments):
+        main(list(map(str, arguments)))
+        return capsys.readouterr().out
+
     figures = {}
     for control in ("changed-facts", "missing-facts"):
         inputs = ["--model", receptionist / "run", "--data", receptionist / "data", "--set", "decode.beam_size=3"]
         kgdist("generate", *inputs, "--control", control, "--out", tmp_path / control)
         kgdist("rerank", "--nbest", tmp_path / control, "--out", replies := tmp_path / f"{control}.jsonl")
-        figures[control] = json.loads(kgdist("evaluate", "--replies", replies, "--json").stdout)
+        figures[control] = json.loads(kgdist("evaluate", "--replies", replies, "--json"))
     original = " ".join(row["response"] for row in read_rows(receptionist / "test.jsonl"))
     assert not [
         row

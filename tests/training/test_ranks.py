@@ -67,7 +67,7 @@ def assert_same_run(run_folder, expected):
     ("ranks", "settings"),
     [
         (2, {}),
-        (3, {"variant": "mtask-rf", "train.batch_size": 40}),
+        pytest.param(3, {"variant": "mtask-rf", "train.batch_size": 40}, marks=pytest.mark.slow),
         (
             2,
             {
@@ -88,6 +88,7 @@ def test_any_number_of_ranks_gives_the_one_process_run(sparse, tmp_path, ranks, 
     assert_same_run(tmp_path / "many", tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_shards_of_50_7_and_1_examples_feed_three_ranks(sparse, tmp_path):
     data = Dataset(shutil.copytree(sparse.folder, tmp_path / "data"))
     examples = read_block(data.shards("grounded")[0], data.blocks("grounded")[0])
@@ -103,7 +104,10 @@ def test_shards_of_50_7_and_1_examples_feed_three_ranks(sparse, tmp_path):
     assert_same_run(tmp_path / "three", tmp_path / "one")
 
 
-@pytest.mark.parametrize("launcher", ["deepspeed", "torchrun", "mpiexec"])
+@pytest.mark.parametrize(
+    "launcher",
+    ["deepspeed", pytest.param("torchrun", marks=pytest.mark.slow), pytest.param("mpiexec", marks=pytest.mark.slow)],
+)
 def test_each_launcher(sparse, tmp_path, launcher):
     command = {
         "deepspeed": [BIN / "deepspeed", "--num_gpus", 2, "--master_port", free_port(), ROOT / "kgdist/train.py"],

@@ -12,6 +12,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from kgdist.cli.main import main
 from kgdist.errors import KgdistError
 from kgdist.evaluation.perplexity import perplexity
 from kgdist.files import locked
@@ -104,19 +105,17 @@ def test_a_warm_start_keeps_the_dev_loss(toy, models, tmp_path, precision):
     )
 
 
-def test_a_warm_start_takes_its_sizes_along_and_checks_the_vocabulary(toy, models, tmp_path):
-    done = kgdist(
-        "train",
-        "--data",
-        toy.folder,
-        "--out",
-        tmp_path / "run",
-        "--init-from",
-        models("mtask"),
-        "--set",
-        "train.steps=1",
+def test_a_warm_start_takes_its_sizes_along_and_checks_the_vocabulary(toy, models, tmp_path, capsys):
+    main(
+        [
+            "train",
+            f"--data={toy.folder}",
+            f"--out={tmp_path}/run",
+            f"--init-from={models('mtask')}",
+            "--set=train.steps=1",
+        ]
     )
-    assert "new: facts_encoder" in done.stderr
+    assert "new: facts_encoder" in capsys.readouterr().err
     with pytest.raises(KgdistError, match="--tokenizer"):
         trained(prepared(tmp_path, general=numbered(30)), tmp_path / "other", {"paths.init_from": str(models("mtask"))})
 

@@ -52,7 +52,14 @@ def model_and_sampler(data, *layers, rank=0, ranks=1):
     return new_model(config, data, choose_variant(config, data)[1], Identity(rank=rank, size=ranks))
 
 
-@pytest.mark.parametrize(("ranks", "batch", "passes"), [(1, 12, 1), (1, 12, 2), (2, 12, 2), (3, 13, 1), (3, 40, 1)])
+@pytest.mark.parametrize(
+    ("ranks", "batch", "passes"),
+    [
+        (1, 12, 1),
+        (2, 12, 2),
+        *(pytest.param(*one, marks=pytest.mark.slow) for one in ((1, 12, 2), (3, 13, 1), (3, 40, 1))),
+    ],
+)
 def test_training_equals_the_textbook_models(wide, tmp_path, ranks, batch, passes):
     settings = {"train.optimizer": "adam", "train.epsilon": 1e-5, "train.clip_norm": 0.3, "train.learning_rate": 0.01}
     settings |= {"variant": "mtask-rf", "train.batch_size": batch, "train.accumulation": passes} | TUNED
@@ -231,6 +238,7 @@ def test_an_old_shapes_graphs_are_freed_before_a_new_one_warms_up(wide, tmp_path
     assert not any(alive)
 
 
+@pytest.mark.slow
 def test_one_ranks_trouble_puts_all_on_the_plain_path_and_doctor_says_so(wide, tmp_path):
     program = """if True:
         import os
