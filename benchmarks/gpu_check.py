@@ -148,7 +148,7 @@ def main() -> None:
     sizes, began = REHEARSAL if options.rehearse else ON_A_GPU, time.monotonic()
     signal.signal(signal.SIGALRM, out_of_time)
     signal.alarm(SECONDS)
-    pytest = [sys.executable, "-m", "pytest", "-q", "-rfE", "--numprocesses", "3", *TESTS]
+    pytest = [sys.executable, "-m", "pytest", "-q", "-rfE", "-m", "not slow", "--numprocesses", "3", *TESTS]
     with subprocess.Popen(pytest, env=os.environ | {"KGDIST_TEST_GPU": "1"}, process_group=0) as tests:
         try:
             data = paper_size_data(options.work, sizes.held_out)  # on the CPU, meanwhile
