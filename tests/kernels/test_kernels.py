@@ -1,6 +1,7 @@
 """Each form of each kernel against the library call that it stands for. On a CPU, Triton's run in its interpreter."""
 
 import contextlib
+import functools
 import threading
 from unittest.mock import MagicMock
 
@@ -176,10 +177,11 @@ def test_each_triton_kernel_is_launched_with_its_tensors_device_as_the_current_o
     assert list(launches.values()) == [True] * 4
 
 
-def test_tf32_stays_off_until_the_last_thread_has_left(monkeypatch):
+def test_tf32_stays_off_until_the_last_thread_has_left(request):
     flags, gpu = (torch.backends.cudnn, torch.backends.cuda.matmul), torch.device("cuda")
     for own in flags:
-        monkeypatch.setattr(own, "allow_tf32", True)
+        request.addfinalizer(functools.partial(setattr, own, "allow_tf32", own.allow_tf32))
+        own.allow_tf32 = True
     entered, may_leave = threading.Event(), threading.Event()
 
     def search():

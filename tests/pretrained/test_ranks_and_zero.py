@@ -83,9 +83,16 @@ def test_two_ranks_go_through_every_stage_and_a_kill_and_give_one_ranks_run(comm
     assert stage_2 == stage_1 == pytest.approx(0.75 * stage_0, rel=0.01)  # half of two moments and a copy, against two
 
 
-def test_a_lora_run_goes_on_with_other_numbers_of_ranks_and_passes(command, on_one_rank, run):
+@pytest.mark.parametrize(
+    "launches",
+    [
+        [(2, 0, 3, 2), (2, 2, STEPS, 2)],
+        pytest.param([(1, 0, 2, 1), (3, 2, 4, 1), (2, 1, STEPS, 2)], marks=pytest.mark.slow),
+    ],
+)
+def test_a_lora_run_goes_on_with_other_numbers_of_ranks_and_passes(command, on_one_rank, run, launches):
     own = {"model.lora_rank": 2, "train.learning_rate": 0.01}
-    for ranks, stage, last, passes in ((2, 0, 2, 2), (3, 2, 4, 1), (2, 1, STEPS, 2)):
+    for ranks, stage, last, passes in launches:
         changes = {"train.steps": last, "train.accumulation": passes, "train.activation_checkpointing": passes > 1}
         finish(start_ranks(ranks, *command("gpt2", run, stage, own, changes)))
     assert steps_of(run) == same_steps(on_one_rank("gpt2", **own))

@@ -1,6 +1,6 @@
 """Loss scaling, clipping, Adam and SGD, the same in every engine. Nothing here asks the host."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kgdist.config import TrainConfig
 
+State = dict[str, Tensor]  # Adam's, for one parameter
 MOMENTS = ("mean", "square")
 
 
@@ -44,7 +45,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, parameters: Mapping[str, Tensor], config: TrainConfig, loss_scale: LossScale) -> None:
         super().__init__(parameters.values(), {"lr": config.learning_rate, "betas": config.betas})
         self._config, self._parameters, self.loss_scale = config, parameters, loss_scale
-        self._state: dict[str, dict[str, Tensor]] = {}
+        self._state: dict[str, State] = {}
         self.settings = self.param_groups[0]  # which DeepSpeed's schedulers change
         self.rate = torch.full_like(loss_scale.value, config.learning_rate)  # their "lr", on the device
         self.gradient_norm = torch.zeros_like(self.rate)  # before clipping; not finite if the step was skipped
@@ -84,12 +85,8 @@ class Optimizer(torch.optim.Optimizer):
             for name, gradient in gradients.items():
                 self._sgd(self._parameters[name], gradient, divisor, skipped)
             return
-        states = (self._state[name] for name in gradients)
-        work = [
-            (self._parameters[name], gradient, state["mean"], state["square"], state["step"])
-            for (name, gradient), state in zip(gradients.items(), states)
-        ]
-        self._adam(work, divisor, skipped)
+        states = [self._state[name] | {"weights": self._parameters[name]} for name in gradients]
+        self._adam(list(gradients.values()), states, divisor, skipped)
 
     def _sgd(
         self, weights: Tensor, gradient: Tensor, divisor: Tensor, skipped: Tensor, rows: Tensor | None = None
@@ -99,9 +96,9 @@ class Optimizer(torch.optim.Optimizer):
         change = (gradient / divisor).nan_to_num_() * -rate
         weights.add_(change) if rows is None else weights.index_add_(0, rows, change)
 
-    def _adam(self, work: Sequence[tuple[Tensor, ...]], divisor: Tensor | None, skipped: Tensor) -> None:
-        """Adam on each (weights, gradient, mean, square, step), in place. The steps are already counted."""
-        weights, gradients, means, squares, steps = ([entry[place] for entry in work] for place in range(5))
+    def _adam(self, gradients: list[Tensor], states: list[State], divisor: Tensor | None, skipped: Tensor) -> None:
+        """In place, on each state and its "weights". The steps are already counted."""
+        weights, means, squares, steps = ([state[key] for state in states] for key in ("weights", *MOMENTS, "step"))
         config, (beta1, beta2) = self._config, self.settings["betas"]
         (torch._fused_adamw_ if config.weight_decay else torch._fused_adam_)(
             weights, gradients, means, squares, [], steps,

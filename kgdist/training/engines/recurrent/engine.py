@@ -18,14 +18,14 @@ from kgdist.training.engines.exchange import start_adding
 from kgdist.training.engines.protocol import Engine
 from kgdist.training.engines.recurrent.gradients import Gradients
 from kgdist.training.engines.recurrent.lazy_adam import RowOptimizer
-from kgdist.training.engines.recurrent.paths import StepPath
+from kgdist.training.engines.recurrent.paths import PlainPath
 from kgdist.training.engines.recurrent.self_check import choose_path
 
 
 class _Passes(nn.Module):
     """The module that DeepSpeed sees. A graph holds forward and backward together, so its forward does both."""
 
-    def __init__(self, model: RecurrentModel, path: StepPath) -> None:
+    def __init__(self, model: RecurrentModel, path: PlainPath) -> None:
         super().__init__()
         self.model, self._path = model, path
         self._root = torch.zeros((), device=model.device, requires_grad=True)  # all that is left for its backward

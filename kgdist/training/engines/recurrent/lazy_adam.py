@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kgdist.training.engines.optimizer import Optimizer
+from kgdist.training.engines.optimizer import Optimizer, State
 from kgdist.training.engines.recurrent.gradients import Gradients
 
 _CPU_ELEMENTS_AT_ONCE = 1 << 18  # so many stay in cache through all of Adam's passes
@@ -48,7 +48,7 @@ class RowOptimizer(Optimizer):
             self._move(whole, divisor, skipped)
 
     def _move_rows(
-        self, table: Tensor, state: dict[str, Tensor], rows: Tensor, gradient: Tensor, divisor: Tensor, skipped: Tensor
+        self, table: Tensor, state: State, rows: Tensor, gradient: Tensor, divisor: Tensor, skipped: Tensor
     ) -> None:
         # Rows of zeros do not count, or the result would depend on filler and on how the table was reduced. To keep
         # the shape, each is replaced by a row that does count, which is then written several times, all alike.
@@ -66,6 +66,6 @@ class RowOptimizer(Optimizer):
         state["moved_at"].index_copy_(0, rows, torch.where(moving > 0, state["step"], moved_at))
         mean.lerp_(gradient, 1 - beta1**idle)
         square.mul_(beta2**idle)
-        self._adam([(weights, gradient, mean, square, state["step"])], None, 1 - moving)
+        self._adam([gradient], [state | {"weights": weights, "mean": mean, "square": square}], None, 1 - moving)
         for tensor, part in zip(wholes, parts):
             tensor.index_copy_(0, rows, part)

@@ -1,7 +1,7 @@
 """The two ways to run a step: the plain path on micro-batches as they come, and the tuned path over fixed shapes."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,21 +15,10 @@ from kgdist.training.batches.sampler import Step
 from kgdist.training.engines.recurrent.capacities import Capacities, Packed
 from kgdist.training.engines.recurrent.gradients import Gradients, compute_gradients
 from kgdist.training.engines.recurrent.graphs import Program, Recorder
-from kgdist.training.engines.recurrent.layout import MicroBatch, lay_out
+from kgdist.training.engines.recurrent.layout import lay_out
 from kgdist.training.engines.recurrent.lazy_adam import RowOptimizer
 
 _KEPT_PROGRAMS = 10  # each has its own memory for activations and gradients
-
-
-class StepPath(Protocol):
-    steps_in_flight: int
-
-    def prepare(self, step: Step) -> Sequence[Any]: ...
-
-    def compute(self, micro_batch: Any) -> Gradients:
-        """The next call may overwrite the result."""
-
-    def update(self, gradients: Gradients) -> None: ...
 
 
 class PlainPath:
@@ -38,17 +27,18 @@ class PlainPath:
     def __init__(self, model: RecurrentModel, optimizer: RowOptimizer, dtype: torch.dtype) -> None:
         self._model, self._optimizer, self._dtype = model, optimizer, dtype
 
-    def prepare(self, step: Step) -> list[MicroBatch]:
+    def prepare(self, step: Step) -> Sequence[Any]:
         return to_device(lay_out(self._model, step, longest_first=False), self._model.device)
 
-    def compute(self, micro_batch: MicroBatch) -> Gradients:
+    def compute(self, micro_batch: Any) -> Gradients:
+        """The next call may overwrite the result."""
         return compute_gradients(self._model, micro_batch, self._dtype, self._optimizer.loss_scale.value)
 
     def update(self, gradients: Gradients) -> None:
         self._optimizer.apply(gradients, fused=self._model.device.type == "cuda")
 
 
-class TunedPath:
+class TunedPath(PlainPath):
     """On a CPU it has the same shapes, but no graphs, and the Triton kernels only under Triton's interpreter."""
 
     steps_in_flight = 1  # so that the device never waits for the host
@@ -56,7 +46,7 @@ class TunedPath:
     def __init__(
         self, model: RecurrentModel, optimizer: RowOptimizer, dtype: torch.dtype, capacities: Capacities
     ) -> None:
-        self._model, self._optimizer, self._dtype = model, optimizer, dtype
+        super().__init__(model, optimizer, dtype)
         self._capacities, self._recorder = capacities, Recorder(model.device)
         self._form: Form | None = "triton" if can_try_triton(model.device) else None
         self._programs: dict[tuple, tuple[Tensor, Program]] = {}  # by shape, the least recently used first

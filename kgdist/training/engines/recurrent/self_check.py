@@ -20,7 +20,7 @@ from kgdist.training.engines.recurrent.capacities import Capacities
 from kgdist.training.engines.recurrent.gradients import Gradient, Gradients, compute_gradients
 from kgdist.training.engines.recurrent.layout import lay_out
 from kgdist.training.engines.recurrent.lazy_adam import RowOptimizer
-from kgdist.training.engines.recurrent.paths import PlainPath, StepPath, TunedPath
+from kgdist.training.engines.recurrent.paths import PlainPath, TunedPath
 
 # Rounding to bf16 moves a new model's gradients by up to 6%. A wrong kernel moves some of them by their whole size.
 _LOSS_TOLERANCE, _OWN_TOLERANCE, _OVERALL_TOLERANCE = 0.02, 0.25, 0.02
@@ -100,7 +100,7 @@ def choose_path(
     dtype: torch.dtype,
     group: Group,
     file: DeepSpeedFile,
-) -> tuple[StepPath, str]:
+) -> tuple[PlainPath, str]:
     """The path that all ranks take, and what to tell the user. The model is new, so a resume chooses alike."""
     plain, asked, on_gpu = PlainPath(model, optimizer, dtype), sampler.config.cuda_graphs, group.device.type == "cuda"
     if asked is None and not on_gpu:
