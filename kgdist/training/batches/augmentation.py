@@ -51,7 +51,8 @@ def _with_tokens(examples: Examples, places: np.ndarray, tokens: np.ndarray) -> 
     parts = examples.source, examples.target, examples.facts
     values = np.concatenate([part.values for part in parts])
     values[places] = tokens
-    cut = np.split(values, np.cumsum([len(part.values) for part in parts[:2]]))
+    first, second = len(examples.source.values), len(values) - len(examples.facts.values)
+    cut = values[:first], values[first:second], values[second:]
     source, target, facts = (Ragged(own, part.lengths) for own, part in zip(cut, parts))
     return Examples(source, target, facts, examples.fact_counts)
 

@@ -1,5 +1,6 @@
 """The words and numbers of many examples at once, as keys that are equal where they recur within an example."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,8 +50,12 @@ class Items:
     example: np.ndarray
     part: np.ndarray
 
+    @functools.cached_property
+    def _keys_by_part(self) -> list[np.ndarray]:
+        return [np.sort(self.key[self.part == part]) for part in (SOURCE, TARGET, FACTS)]
+
     def also_in(self, part: int, which: np.ndarray | slice = _ALL) -> np.ndarray:
-        return among(self.key[which], np.sort(self.key[self.part == part]))
+        return among(self.key[which], self._keys_by_part[part])
 
     def examples_with(self, chosen: np.ndarray, examples: Examples) -> np.ndarray:
         return np.bincount(self.example[chosen], minlength=len(examples)) > 0
