@@ -26,6 +26,7 @@ import sys, time
 from kgdist.inputs.readers import read_facts
 began = time.process_time()
 print(sum(1 for _ in read_facts(sys.argv[1:])), time.process_time() - began)
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])  # in kB; getrusage would count the parent's too
 """
 
 
@@ -94,8 +95,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 WRITERS[kind](Path(folder) / f"facts.{kind}", int(size * 1e6))
                 run = timed(sys.executable, "-c", READ, folder)
-            facts, seconds = map(float, run.output.split()[-2:])
-            cells = kind, f"{size:g}", f"{facts:,.0f}", f"{seconds:.1f}", f"{seconds / size:.2f}", f"{run.peak_gb:.1f}"
+            facts, seconds, peak = map(float, run.output.split()[-3:])
+            cells = kind, f"{size:g}", f"{facts:,.0f}", f"{seconds:.1f}", f"{seconds / size:.2f}", f"{peak / 1e6:.1f}"
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

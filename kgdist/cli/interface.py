@@ -69,7 +69,7 @@ COMMANDS = {
             _files("train", "grounded conversations"),
             _files("dev", "held-out conversations (default: split off)"),
             _files("test", "held-out conversations (default: split off)"),
-            _files("facts", "facts, or folders of .md and .txt files"),
+            _files("facts", "facts, sheets, documents, or folders of them"),
             _files("answers", "judges' selection sheets"),
             _path("tokenizer", "reuse the vocabulary of this run, export or prepared folder", required=False),
             _path("out", "the folder to make"),
