@@ -25,7 +25,7 @@ demo: $(READY)
 	$(BIN)/kgdist demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(if $(KGDIST_REQUIRE_ALL),,-m 'not slow')
 	KGDIST_TEST_GPU=1 $(BIN)/pytest --quiet -rN
 
 lint: $(READY)
@@ -55,7 +55,6 @@ benchmark: $(READY) $(OPENNMT)/.ready
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.chat_latency
 	$(BIN)/python -m benchmarks.pretrained_speed
-	$(BIN)/python -m benchmarks.entailment
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.endurance
 	$(BIN)/python -m benchmarks.prepare_scale

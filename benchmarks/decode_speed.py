@@ -31,14 +31,15 @@ BEAM, STEPS = 200, 30  # 29 words and EOS
 def run_kgdist(work: Path, rows: list[Conversation], more: list[str]) -> list[float]:
     """Like OpenNMT-py's own clock, this leaves out start-up. Seconds a source, and seconds a reverse-scored token."""
     from kgdist.decoding.search import Searcher
-    from kgdist.reranking.generation import load_on_this_rank, n_best_row, with_reverse_scores
+    from kgdist.reranking.choice import listed, with_hypotheses
+    from kgdist.reranking.generation import load_on_this_rank, with_reverse_scores
 
     export, reverse = (load_on_this_rank(str(work / name), name == "reverse") for name in ("seq2seq", "reverse"))
     forced = [f"decode.beam_size={BEAM}", f"decode.min_length={STEPS - 1}", f"decode.max_length={STEPS - 1}"]
     for _ in range(1 if export.model.device.type == "cpu" else 2):  # a GPU's first search sets its libraries up
         began = time.perf_counter()
         searcher = Searcher(export.model, export.tokenizer, load_config([], forced + more).decode)
-        lists = list(map(n_best_row, rows, searcher.search(rows)))
+        lists = [with_hypotheses(listed(row), own, searcher) for row, own in zip(rows, searcher.search(rows))]
     searched = time.perf_counter()
     if more:
         return [(searched - began) / len(rows)]

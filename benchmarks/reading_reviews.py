@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kgdist.api import Conversation, Fact, Reply, Responder
-from kgdist.evaluation.entailment import claims
 from kgdist.inputs.readers import read_facts, read_replies
+from kgdist.knowledge.turns import is_question
 from kgdist.settings import parse_setting
+from kgdist.text import sentences
 
 QUESTIONS = Path(__file__).with_name("questions.tsv")  # model-written; settings are chosen on its dev part
 JUDGE, FEELINGS = "facebook/bart-large-mnli", ["positive", "negative"]
@@ -36,6 +37,12 @@ def trials(part: str) -> Iterator[tuple[Conversation, list[Fact], bool]]:
             yield Conversation([row["question"]], facts=reviews), [], is_good
             turns = [f"I need a {row['kind']} in the centre.", f"{venue} is there.", row["question"]]
             yield Conversation(turns), [Fact(venue, text) for text in (*reviews, *ASIDES)], is_good
+
+
+def claims(reply: str) -> list[str]:
+    """Its statements. "Sure!" says nothing, unless it is all."""
+    statements = [sentence for sentence in sentences(reply) if not is_question(sentence)]
+    return [sentence for sentence in statements if len(sentence.split()) >= 3] or statements
 
 
 def takes_side(reply: Reply, is_good: bool, judge) -> bool:

@@ -21,10 +21,11 @@ from kgdist.cli.request import columns
 from kgdist.config import KnowledgeConfig
 from kgdist.inputs.readers import read_conversations, read_facts
 from kgdist.knowledge.dense import DenseRetriever, Embeddings
-from kgdist.knowledge.grounding import Grounder, Subjects
+from kgdist.knowledge.grounding import Grounder
 from kgdist.knowledge.index import FactIndex
 from kgdist.knowledge.ordinary import ROWS, ordinary_words
 from kgdist.knowledge.store import build_store
+from kgdist.knowledge.subjects import Subjects
 from kgdist.records import Conversation, Fact
 from kgdist.settings import load_config
 

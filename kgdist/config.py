@@ -10,6 +10,8 @@ from msgspec.structs import asdict, force_setattr
 from kgdist.credentials import hidden
 
 USUAL_MAX_LENGTH = 30  # words of a reply
+BY_WORDS = "words"  # the checker that needs no model
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 Positive = Annotated[int, Meta(ge=1, le=2**62)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -18,7 +20,7 @@ Share = Annotated[float, Meta(ge=0, lt=1)]
 Corpus = Literal["general", "grounded"]
 Task = Literal["nofacts", "facts", "autoencoder", "reverse"]
 Split = Literal["dev", "test"]
-BestBy = Literal["perplexity", "bleu", "knowledge_f1", "faithfulness", "number_recall", "number_precision"]
+BestBy = Literal["perplexity", "accuracy", "bleu", "knowledge_f1", "faithfulness", "number_recall", "number_precision"]
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -174,6 +176,8 @@ class DecodeConfig(Section, frozen=True):
     contrast: Annotated[float, Meta(ge=0, le=10)] = 0.0
     decline_above: Annotated[float, Meta(ge=0, le=1)] = 0.5
     needs_facts: bool = False
+    check: bool | None = None  # None follows the model's family
+    checker: str = ""  # likewise
     fallback: Annotated[str, Meta(pattern=r"\S")] = "Sorry, I don't know."
     block_ngrams: Count = 0
     shortlist: Count = 0
@@ -195,7 +199,7 @@ class EvaluateConfig(Section, frozen=True):
     resamples: Annotated[int, Meta(ge=0, le=100_000)] = 1_000
     restarts: Count = 20
     pairs: Positive = 500
-    nli: str = ""
+    max_wrong: Annotated[float, Meta(ge=0, lt=100)] = 0.0
 
 
 class ExperimentConfig(Section, frozen=True):

@@ -54,6 +54,8 @@ NEUTRAL: dict[str, Document] = {
         "fallback": "Sorry, I don't know.",
         "shortlist": 0,
         "precision": "fp32",
+        "check": False,
+        "checker": "",
     },
 }
 
@@ -96,7 +98,7 @@ def _checkpoint_2(progress: Document) -> Document:
 
 
 def _nbest_3(header: Document) -> Document:
-    return completed(header) | {"recipes": None}
+    return completed(header) | {"recipes": None, "language": "english"}
 
 
 # For each format, the step from version 1 to 2, then from 2 to 3, and so on.
@@ -104,7 +106,8 @@ _UPGRADES: dict[str, list[Callable[[Document], Document]]] = {
     "kgdist-data": [_data_1, _unchanged, _data_3],
     "kgdist-run": [_unchanged, _unchanged, _run_3],
     "kgdist-checkpoint": [_checkpoint_1, _checkpoint_2],
-    "kgdist-results": [_unchanged, _unchanged],  # the figures that came later are null
+    "kgdist-results": [_unchanged] * 3,  # the figures that came later are null
+    "kgdist-weights": [_unchanged],  # those of the check, which came later, are the usual ones
     "kgdist-model": [_model_1, _model_2],
     "kgdist-nbest": [_unchanged, _unchanged, _nbest_3],
 }

@@ -8,6 +8,7 @@ MAX_TURNS = 1_000
 MAX_FACTS_PER_ENTITY = 100_000
 
 OTHER_NAMES = {"context": "prompt", "response": "completion"}
+_TRUTHS = {"": None} | dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
 
 Name = str | int
 RawName = str | int | float  # spreadsheets and data frames turn ids into numbers, and 12 into 12.0
@@ -23,6 +24,29 @@ def _as_list(value: RawName | list | None) -> list:
     return [item for item in items if item is not None] if None in items else items
 
 
+def _texts(value: str | list | None) -> list[str]:
+    return [text for text in _as_list(value) if text.strip()]
+
+
+def truth(value: bool | int | float | str | None) -> bool | None:
+    """As JSON and spreadsheets spell it. A blank says nothing."""
+    spelt = "" if value is None else _name(value).lower()
+    if spelt not in _TRUTHS:
+        raise ValueError(f"`answerable` must be true or false, and not {value!r}")
+    return _TRUTHS[spelt]
+
+
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """What is known of a retrieved fact beside its text. The first three fields are a `Fact`'s."""
+
+    source: str = ""
+    heading: int = 0
+    lead: int = 0
+    is_entry: bool = False  # of a FAQ, whose answer is quoted whole
+    closeness: float | None = None  # to the question, for a dense retriever
+    asked_for: dict[str, float] = {}  # the signs that the question is another wording of this entry's
+
+
 class Conversation(Struct, omit_defaults=True, gc=False):
     """A context, oldest turn first, with what is known of its response and its facts."""
 
@@ -36,10 +60,14 @@ class Conversation(Struct, omit_defaults=True, gc=False):
     facts: list[str] | None = None  # the row's own, or the retrieved ones once it is grounded
     fact_entities: list[str] | None = None  # whose each fact is, where that is not plain: the model is then told
     gold_facts: list[str] | None = None  # those that the response is known to rest on
+    answerable: bool | None = None  # False if the facts hold no answer, so that to decline is right
+    origins: list[Origin] | None = None  # of the retrieved facts
+    question: str | None = None  # the last turn without its entities' names, if it has any
 
     @property
     def all_references(self) -> list[str]:
-        return [text for text in dict.fromkeys([self.response or "", *(self.references or [])]) if text.strip()]
+        texts = [self.response or "", *(self.references or [])] if self.answerable is not False else []
+        return [text for text in dict.fromkeys(texts) if text.strip()]
 
 
 class RawConversation(Struct, gc=False):
@@ -54,6 +82,10 @@ class RawConversation(Struct, gc=False):
     entities: RawName | list[RawName | None] | None = None
     facts: str | Annotated[list[str | None], Meta(max_length=MAX_FACTS_PER_ENTITY)] | None = None
     gold_facts: str | list[str | None] | None = None
+    answerable: bool | RawName | None = None
+
+    def __post_init__(self) -> None:
+        truth(self.answerable)
 
     def clean(self) -> Conversation:
         return Conversation(
@@ -64,10 +96,9 @@ class RawConversation(Struct, gc=False):
             None if self.author is None else _name(self.author),
             None if self.references is None else _as_list(self.references),
             None if self.entities is None else [_name(name) for name in _as_list(self.entities)],
-            None if self.facts in (None, "") else [fact for fact in _as_list(self.facts) if fact.strip()],
-            gold_facts=None
-            if self.gold_facts is None
-            else [fact for fact in _as_list(self.gold_facts) if fact.strip()],
+            None if self.facts in (None, "") else _texts(self.facts),
+            gold_facts=None if self.gold_facts is None else _texts(self.gold_facts),
+            answerable=truth(self.answerable),
         )
 
 
@@ -122,6 +153,12 @@ class RawFact(Struct, gc=False):
         return Fact(entity, heading + answer, aliases, place, len(heading), questions=questions)
 
 
+class Citation(Struct, frozen=True):
+    text: str  # the statement of a reply that it backs
+    fact: int  # a place in the reply's `facts`
+    source: str
+
+
 class Reply(Struct, kw_only=True, omit_defaults=True):
     """A row of `replies.jsonl`."""
 
@@ -130,10 +167,13 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     reply: str
     facts: list[str]
     declined: bool = field(default_factory=bool)  # unlike a plain default, it is always written
+    citations: list[Citation] = field(default_factory=list)  # likewise
     references: list[str] = []
     entities: list[str] = []
     fact_entities: list[str] = []  # whose each fact is, where the model was told
     cut_short: bool = False  # by the search's limit on its length
+    gold_facts: list[str] = []
+    answerable: bool | None = None
 
 
 class RawReply(Struct):
@@ -146,6 +186,11 @@ class RawReply(Struct):
     facts: str | list[str | None] | None = None
     references: str | list[str | None] | None = None
     entities: RawName | list[RawName | None] | None = None
+    gold_facts: str | list[str | None] | None = None
+    answerable: bool | RawName | None = None
+
+    def __post_init__(self) -> None:
+        truth(self.answerable)
 
     def clean(self) -> Reply:
         return Reply(
@@ -154,6 +199,8 @@ class RawReply(Struct):
             reply=self.reply or "",
             declined=bool(self.declined),
             facts=_as_list(self.facts or []),
-            references=[text for text in _as_list(self.references or []) if text.strip()],
+            references=_texts(self.references),
+            gold_facts=_texts(self.gold_facts),
+            answerable=truth(self.answerable),
             entities=list(map(_name, _as_list(self.entities or []))),
         )

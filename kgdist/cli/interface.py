@@ -36,15 +36,16 @@ _DATA = _path("data", "a folder made by `kgdist prepare`, or its URL")
 _MODEL = _path("model", "a run folder or an export")
 _NBEST = _path("nbest", "an N-best file")
 _REVERSE = _path("reverse", "a reverse model, for log P(S|R)", required=False)
-_WEIGHTS = _path("weights", "reranking weights from `kgdist tune`", required=False)
+_WEIGHTS = _path("weights", "weights from `kgdist tune` or `kgdist calibrate`", required=False)
 _REPLIES = _path("replies", "a replies file")
 _ROWS = (
     Flag("split", "split", "dev or test"),
     Flag("corpus", "corpus", "general or grounded"),
     Flag("control", "control", "no-facts, wrong-facts, changed-facts, missing-facts or gold-facts"),
 )
+_MAX_WRONG = Flag("max-wrong", "evaluate.max_wrong", "answer all that it can with at most this per cent of rows wrong")
 _ANSWERING = (
-    _MODEL,
+    _path("model", "a run folder or an export (default: none, and replies are quotes)", required=False),
     _files("facts", "facts to answer from, or a prepared folder"),
     _REVERSE,
     _WEIGHTS,
@@ -113,12 +114,14 @@ COMMANDS = {
     ),
     "rescore": Command(
         "models.rescore",
-        "add log P(S|R) to N-best lists",
-        (_path("model", "the reverse model"), _NBEST, _path("out", "the new N-best file"), _OVERWRITE),
+        "add log P(S|R), or the check's features, to N-best lists",
+        (_path("model", "the reverse model", required=False), _NBEST, _path("out", "the new N-best file"), _OVERWRITE),
         True,
     ),
     "tune": Command(
-        "replies.tune", "find reranking weights by MERT", (_NBEST, _path("out", "the weights file"), _OVERWRITE, _JSON)
+        "replies.tune",
+        "find reranking weights by MERT",
+        (_NBEST, _MAX_WRONG, _path("out", "the weights file"), _OVERWRITE, _JSON),
     ),
     "rerank": Command(
         "replies.rerank",
@@ -131,7 +134,6 @@ COMMANDS = {
         (
             _REPLIES,
             _path("baseline", "another system's replies, for a paired test", required=False),
-            Flag("nli", "evaluate.nli", "an NLI model, by name or folder, for the share of replies that facts support"),
             _JSON,
         ),
     ),
@@ -153,7 +155,19 @@ COMMANDS = {
         (*_ANSWERING, _path("input", "rows with a context"), _path("out", "the replies file"), _OVERWRITE),
         True,
     ),
-    "chat": Command("talk.chat", "talk to a model in the terminal", _ANSWERING),
+    "calibrate": Command(
+        "talk.calibrate",
+        "fit the check to labelled questions, and say what to expect",
+        (
+            *_ANSWERING,
+            _path("input", "questions, each with a response or `answerable: false`"),
+            _MAX_WRONG,
+            _path("out", "the weights file"),
+            _OVERWRITE,
+            _JSON,
+        ),
+    ),
+    "chat": Command("talk.chat", "ask questions in the terminal", _ANSWERING),
     "serve": Command(
         "talk.serve",
         "answer over HTTP, as OpenAI's chat API does",

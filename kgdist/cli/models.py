@@ -32,7 +32,8 @@ def _note_prepared_settings(request: Request, data: str) -> None:
 def _training_config(request: Request) -> Config:
     """A run that is begun goes on from its own settings, unless it is to be replaced by a different one."""
     paths, out = request.config.paths, Path(request.config.paths.out)
-    below = [] if paths.data else [read_recipe(DEMO_RECIPE), {"paths.data": toy_data(Path(DEMO_FOLDER))}]
+    below = [] if paths.data else [read_recipe(DEMO_RECIPE)]
+    request = request if paths.data else request.with_flags({"paths.data": toy_data(Path(DEMO_FOLDER))})
     if paths.init_from:  # the sizes come with the weights
         started = run_folder.warm_started(out, paths.init_from)
         below.append({"model": started["model"] if started else as_tree(read_card(paths.init_from).model)})

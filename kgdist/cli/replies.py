@@ -1,4 +1,4 @@
-"""The commands that work on N-best lists and replies. None imports torch, unless it is to run an NLI model."""
+"""The commands that work on N-best lists and replies. None imports torch."""
 
 import re
 from pathlib import Path
@@ -6,13 +6,14 @@ from pathlib import Path
 import msgspec
 
 from kgdist import files
-from kgdist.cli.request import Request, columns, printable
+from kgdist.cli.request import Request, columns, expectation, printable
 from kgdist.errors import KgdistError
 from kgdist.formats import read_versioned
 from kgdist.inputs.readers import read_replies
 from kgdist.outputs import REPLIES, Output, versioned
 from kgdist.progress import notice
-from kgdist.reranking import rerank as reranking
+from kgdist.reranking import choice
+from kgdist.reranking.weights import read_weights
 
 
 def _output(request: Request, kind: re.Pattern[bytes] | None = None) -> Output:
@@ -31,13 +32,14 @@ def tune(request: Request) -> None:
             "no weights give any BLEU on these lists, so the tuned ones mean nothing; use more rows or a better model"
         )
     output.write(files.json_document(weights))
-    request.show(weights, f"lambda {weights.lambda_:.4f}, gamma {weights.gamma:.4f}: dev BLEU {weights.bleu:.2f}")
+    tuned = f"lambda {weights.lambda_:.4f}, gamma {weights.gamma:.4f}: dev BLEU {weights.bleu:.2f}"
+    request.show(weights, f"{tuned}\n{expectation(weights)}".rstrip())
 
 
 def rerank(request: Request) -> None:
     paths, output = request.config.paths, _output(request, REPLIES)
-    weights = reranking.read_weights(paths.weights) if paths.weights else None
-    output.write(files.json_lines(reranking.rerank(Path(paths.nbest), weights)))
+    weights = read_weights(paths.weights) if paths.weights else None
+    output.write(files.json_lines(choice.rerank(Path(paths.nbest), weights)))
 
 
 def evaluate(request: Request) -> None:
@@ -46,7 +48,11 @@ def evaluate(request: Request) -> None:
     config = request.config
     baseline = read_replies(config.paths.baseline, config.reader) if config.paths.baseline else None
     figures = metrics.evaluate(
-        read_replies(config.paths.replies, config.reader), config.evaluate, config.seed, baseline, config.device
+        read_replies(config.paths.replies, config.reader),
+        config.evaluate,
+        config.seed,
+        baseline,
+        config.knowledge.language,
     )
     rows = [("", "value", "95% interval", *(("baseline", "p") if baseline else ("", "")))]
     for name, value in msgspec.structs.asdict(figures).items():
@@ -57,8 +63,10 @@ def evaluate(request: Request) -> None:
     notes = [f"{figures.replies:,} replies"]
     if figures.faithfulness is not None:
         notes.append(f"faithfulness rests on {figures.numbers_said:,} numbers")
-    if figures.judged:
-        notes.append(f"entailment rests on the {figures.judged:,} that have facts and state something")
+    if figures.accuracy is not None:
+        notes.append(
+            f"accuracy and wrong are shares of the {figures.labelled:,} that have references or are not answerable"
+        )
     on_references = f"BLEU over the {figures.with_references:,} with references: {figures.bleu_signature}"
     notes.append("no references, so no BLEU" if figures.bleu is None else on_references)
     request.show(figures, f"{columns(rows)}\n{'; '.join(notes)}")

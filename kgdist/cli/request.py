@@ -3,10 +3,14 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from kgdist.settings import Choices, Layer
+
+if TYPE_CHECKING:
+    from kgdist.reranking.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -32,3 +36,14 @@ def columns(rows: Sequence[Sequence[object]], right: bool = True) -> str:
     widths = [max(map(len, column)) for column in zip(*cells)]
     justify = str.rjust if right else str.ljust
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(justify, row[1:], widths[1:])]).rstrip() for row in cells)
+
+
+def expectation(weights: "Weights") -> str:
+    if not (expected := weights.expected):
+        return ""
+    rows = [("", "% of rows", "95% interval")]
+    rows += [
+        (name, f"{getattr(expected, name):.1f}", "{:.1f} to {:.1f}".format(*ends))
+        for name, ends in expected.intervals.items()
+    ]
+    return f"What to expect, from {expected.rows:,} rows that the weights were not fitted to:\n{columns(rows)}"

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -12,8 +13,10 @@ import xxhash
 
 from kgdist import files
 from kgdist.cluster import stop
+from kgdist.cluster.identity import identify, work_share
 from kgdist.errors import KgdistError
-from kgdist.progress import progress_bar
+from kgdist.outputs import Output
+from kgdist.progress import notice, progress_bar
 
 _RECORD = "header.json"
 _OWN_NAME = re.compile(r"\d+\+\d+\.[0-9a-f]{8}\.jsonl|header\.json|\.lock")
@@ -42,10 +45,6 @@ class Parts:
         if not self.folder.is_dir():
             return not self.folder.exists()
         return all(entry.name == ".lock" or files.is_scratch(entry) for entry in self.folder.iterdir())
-
-    @property
-    def has_any(self) -> bool:
-        return any(self.folder.glob("[0-9]*.jsonl"))
 
     def require_own(self) -> None:
         if not self.is_own():
@@ -90,3 +89,72 @@ class Parts:
                     entry.unlink()
             with contextlib.suppress(OSError):
                 self.folder.rmdir()
+
+
+class PartedFile(ABC):
+    """The workers never talk: worker i of n makes parts i, i + n, ..., and whoever finds all present joins them."""
+
+    def __init__(self, output: Output, header: msgspec.Struct, rows: int, part_size: int) -> None:
+        self.output, self.header, self.parts = output, header, Parts(output.path, rows, part_size)
+
+    @abstractmethod
+    def continues(self) -> bool:
+        """Whether the recorded parts are this job's. If they are not, and may not be replaced, it raises."""
+
+    def is_whole(self) -> bool:
+        """Whether the file is known to be this job's result already."""
+        return False
+
+    def is_stale(self, span: range) -> bool:
+        return False
+
+    def content(self) -> Iterator[bytes]:
+        return (line for span in self.parts.spans for line in self.parts.lines(span))
+
+    def _begin(self, share: slice) -> list[range] | None:
+        """This worker's parts to do, or None if the file is whole."""
+        parts = self.parts
+        if self.is_whole():
+            parts.remove()
+            return None
+        parts.require_own()
+        parts.begin(None if parts.record.exists() and self.continues() else self.header)
+        for span in parts.spans:
+            if parts.path(span).exists() and self.is_stale(span):
+                parts.path(span).unlink()
+        return parts.missing(parts.spans[share])
+
+    def _join(self) -> bool:
+        if self.is_whole():
+            return True
+        if missing := self.parts.missing(self.parts.spans):
+            path = self.output.path
+            notice(f"{len(missing)} parts of {path} are left to other workers; the last to finish writes the file")
+            return False
+        with self.output.replacing() as file:
+            for piece in self.content():
+                file.write(piece)
+        self.parts.remove()
+        return True
+
+    def make(self, work: Work, alone: bool = False) -> bool:
+        """Do this worker's missing parts, in order, or all if it is `alone`. Returns whether the file is now whole."""
+        path, me, spans = self.output.path, identify(), self.parts.spans
+        index, count = (0, 1) if alone else work_share(me)
+        with contextlib.ExitStack() as lock:
+            lock.enter_context(files.locked(path.parent, wait=True, name=f".{path.name}.lock"))
+            if (mine := self._begin(slice(index, None, count))) is None:
+                return True
+            if not alone:
+                lock.close()
+                notice(f"{me}: {len(mine)} of {len(spans)} parts of {path}")
+            elif len(mine) < len(spans):
+                notice(f"continuing: {len(mine)} of {len(spans)} parts of {path} are left")
+            try:
+                self.parts.make(mine, work, shown=index == 0)
+            finally:
+                if alone and self.parts.missing(spans) == spans:
+                    self.parts.remove()
+            if not alone:
+                lock.enter_context(files.locked(path.parent, wait=True, name=f".{path.name}.lock"))
+            return self._join()

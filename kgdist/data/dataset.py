@@ -108,11 +108,11 @@ class Dataset:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._checked(TOKENIZER).read_bytes(), self.manifest.tokenizer)
 
-    def fact_index(self) -> FactIndex:
+    def fact_index(self, device: str = "auto") -> FactIndex:
         for name in self.manifest.files:
             if name.startswith(f"{FACTS}/"):
                 self._checked(name)
-        return FactIndex.load(self.folder / FACTS, self.manifest.knowledge)
+        return FactIndex.load(self.folder / FACTS, self.manifest.knowledge, device)
 
     def blocks(self, corpus: Corpus) -> np.ndarray:
         return np.load(self._checked(f"{corpus}/blocks.npy"), allow_pickle=False)

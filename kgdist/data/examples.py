@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kgdist.config import Task
-from kgdist.data.tokenizer import SEP, Tokenizer
+from kgdist.data.tokenizer import DECLINE, SEP, Tokenizer
 from kgdist.knowledge.retrieval import joined_ranges
 from kgdist.knowledge.store import offsets
 from kgdist.records import Conversation
@@ -169,10 +169,11 @@ def encode_rows(rows: Sequence[Conversation], tokenizer: Tokenizer, truncated: C
     """Long sources lose their oldest tokens. A fact whose entity must be told follows that name and SEP.
 
     Rows for training pass `truncated` to count the cuts, and only they have their targets cut:
-    a perplexity or a score is always of the whole response.
+    a perplexity or a score is always of the whole response. Those that are not answerable teach DECLINE.
     """
     pack, dtype, limits = tokenizer.pack, tokenizer.dtype, tokenizer.config
-    separator = np.array(SEP, dtype).tobytes()
+    separator, decline = (np.array(token, dtype).tobytes() for token in (SEP, DECLINE))
+    trains = truncated is not None
     tally = Counter() if truncated is None else truncated
 
     def fit(name: str, packed: list[bytes], tokens: int, keep_end: bool = False) -> Ragged:
@@ -181,7 +182,7 @@ def encode_rows(rows: Sequence[Conversation], tokenizer: Tokenizer, truncated: C
         return Ragged.unpack([ids[-size:] if keep_end else ids[:size] for ids in packed], dtype)
 
     sources = [separator.join(map(pack, row.context)) for row in rows]
-    targets = [pack(row.response or "") for row in rows]
+    targets = [decline if row.answerable is False and trains else pack(row.response or "") for row in rows]
     texts = (fact for row in rows if row.facts for fact in row.facts)
     facts = fit("facts", list(map(functools.cache(pack), texts)), limits.max_fact_tokens)  # rows share their facts
     if any(row.fact_entities for row in rows):

@@ -31,7 +31,6 @@ class Hypotheses:
         self._scorer, self._absent = Scorer(vocabulary.layer), vocabulary.absent
         self._rules, self._by_length = RuleState.start(len(examples), device), by_length
         self._last = torch.full((len(examples), 1), BOS, device=device)
-        self._must_decline = torch.as_tensor((examples.fact_counts == 0) & config.needs_facts, device=device)
         self.steps = 0
         self.sources = torch.arange(len(examples), device=device)  # [B]
         self.tokens = torch.zeros(len(examples), 1, config.max_tokens, dtype=torch.int32, device=device)
@@ -51,7 +50,7 @@ class Hypotheses:
         return (self._rules.words >= words) | (self.steps == tokens) if self.steps >= min(words, tokens) else None
 
     def _predict(self, decoder: Decoder) -> Prediction:
-        dtype = self.vocabulary.layer.weight.dtype
+        dtype = self.vocabulary.layer.bias.dtype
         half_on_gpu = self._last.is_cuda and dtype != torch.float32
         with torch.autocast(self._last.device.type, dtype if half_on_gpu else None, half_on_gpu):
             return decoder.step(self.vocabulary.ids[self._last])
@@ -90,7 +89,6 @@ class Hypotheses:
         scores = self._scorer(prediction.hidden, allowed, self._absent, revise if revises else None)
         if not self.steps:
             self.declining = (scores.specials[..., DECLINE] + scores.offsets)[:, 0].exp()  # [all sources]
-            self.declining.masked_fill_(self._must_decline, 1.0)
         return scores, (scores.specials[..., EOS] + scores.offsets).masked_fill((allowed & END) == 0, -math.inf)
 
     def extend(self, parents: Tensor, tokens: Tensor, kept: Tensor | None = None) -> None:

@@ -1,8 +1,16 @@
-"""Intervals and paired tests for figures that are functions of sums of per-row counts."""
+"""Samples of rows; intervals and paired tests for figures that are functions of sums of per-row counts."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
+
+
+def spread(rows: Sequence[T], count: int) -> list[T]:
+    """So many of the rows, at even intervals."""
+    return list(rows[:: max(1, len(rows) // max(count, 1))][:count])
 
 
 def resampled_sums(counts: np.ndarray, resamples: int, seed: int) -> np.ndarray:

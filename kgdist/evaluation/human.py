@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from kgdist.errors import KgdistError
+from kgdist.evaluation.bootstrap import t_test
 from kgdist.evaluation.metrics import paired
 from kgdist.files import fingerprint
 from kgdist.formats import Versioned
@@ -104,14 +105,12 @@ def _read_scores(
 
 
 def _preference(by_pair: list[list[float]]) -> Preference:
-    from scipy import stats
-
     means = np.array(list(map(fmean, by_pair)))
     margin = p_value = None
     if len(means) > 1:  # the pair is the unit, since its judges see the same replies
-        error, t = float(stats.sem(means)), stats.t(len(means) - 1)
-        margin = error * float(t.ppf(0.975))
-        p_value = float(2 * t.sf(abs(means.mean() - 0.5) / error)) if error else float(means.mean() == 0.5)
+        error = float(means.std(ddof=1)) / math.sqrt(len(means))
+        (low, high), p_value = t_test(float(means.mean()) - 0.5, error, len(means) - 1)
+        margin = (high - low) / 2
     votes = {  # partial votes are rounded up for both systems, as in the paper
         "system": Counter(math.ceil(sum(scores)) for scores in by_pair),
         "baseline": Counter(math.ceil(len(scores) - sum(scores)) for scores in by_pair),

@@ -15,7 +15,7 @@ from kgdist.config import EvaluateConfig
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bleu import ORDER, Bleu, bleu_of, ngrams, nist_of
 from kgdist.evaluation.bootstrap import interval, over_seeds, p_value, resampled_sums, t_test
-from kgdist.evaluation.entailment import judge_of
+from kgdist.evaluation.correctness import is_labelled, outcome_counts
 from kgdist.evaluation.overlap import chrf_counts, chrf_of, rouge_scores
 from kgdist.progress import notice
 from kgdist.records import Reply
@@ -23,7 +23,7 @@ from kgdist.text import count_words, fold, numbers, space_out
 
 _WORD = regex.compile(r"\w+")
 _ARTICLES = {"a", "an", "the"}
-_OF_FACTS = ("knowledge_f1", "faithfulness", "entailment")
+_OF_FACTS = ("knowledge_f1", "faithfulness")
 
 Additive = dict[str, tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]
 
@@ -40,6 +40,11 @@ class Figures(msgspec.Struct, kw_only=True):
 
     replies: int
     with_references: int | None = None  # the replies that BLEU and NIST rest on
+    labelled: int | None = None  # those that the next two rest on
+    accuracy: float | None = None  # right replies and right declines
+    wrong: float | None = None  # replies that are given, and are not right
+    true_declines: float | None = None  # of the rows that are not answerable
+    false_declines: float | None = None  # of those that are
     bleu: float | None = None
     nist: float | None = None
     chrf: float | None = None
@@ -55,8 +60,6 @@ class Figures(msgspec.Struct, kw_only=True):
     numbers_said: int | None = None  # the numbers that faithfulness rests on
     number_recall: float | None = None
     number_precision: float | None = None
-    entailment: float | None = None
-    judged: int | None = None  # the replies that entailment rests on
     declined: float | None = None
     bleu_signature: str
     intervals: dict[str, tuple[float, float]]
@@ -88,9 +91,9 @@ def _percent(sums: np.ndarray) -> np.ndarray:
     return 100 * _ratio(sums)
 
 
-def _additive(replies: Sequence[Reply], bleu: Bleu, config: EvaluateConfig, device: str) -> Additive:
+def _additive(replies: Sequence[Reply], bleu: Bleu, language: str, overlaps: bool) -> Additive:
     """Each figure that is a function of summed counts: its counts by row, and the function."""
-    ratios: dict[str, list[tuple[float, int]]] = {
+    ratios: dict[str, list[tuple[float, int]]] = outcome_counts(replies, language) | {
         "length": [(count_words(row.reply), 1) for row in replies],
         "knowledge_f1": [(knowledge_f1(row.reply, row.facts), 1) if row.facts else (0, 0) for row in replies],
         "faithfulness": [_found([row.reply], [*row.facts, *row.context]) for row in replies],
@@ -98,8 +101,6 @@ def _additive(replies: Sequence[Reply], bleu: Bleu, config: EvaluateConfig, devi
         "number_precision": [_found([row.reply], row.references) if row.references else (0, 0) for row in replies],
         "declined": [(row.declined, 1) for row in replies],
     }
-    if config.nli:
-        ratios["entailment"] = judge_of(config.nli, device).counts(replies)
     figures: Additive = {
         name: (np.array(counts), _ratio if name == "length" else _percent)
         for name, counts in ratios.items()
@@ -107,6 +108,7 @@ def _additive(replies: Sequence[Reply], bleu: Bleu, config: EvaluateConfig, devi
     }
     if known := [row for row in replies if row.references]:
         figures["bleu"] = np.concatenate([bleu.counts([row.reply], row.references) for row in known]), bleu_of
+    if known and overlaps:
         texts = [row.reply for row in known], [row.references for row in known]
         figures["nist"], figures["chrf"] = (bleu.nist_counts(*texts), nist_of), (chrf_counts(*texts), chrf_of)
         for name, scores in rouge_scores(*texts).items():
@@ -137,9 +139,12 @@ class Measured:
     sizes: dict[str, Any]  # the other fields of `Figures`
 
 
-def measure(replies: Sequence[Reply], config: EvaluateConfig, seed: int = 0, device: str = "auto") -> Measured:
+def measure(
+    replies: Sequence[Reply], config: EvaluateConfig, seed: int = 0, language: str = "english", overlaps: bool = True
+) -> Measured:
+    """NIST, chrF and ROUGE take most of the time, and are left out without `overlaps`."""
     bleu = Bleu(config.tokenizer, [row.references for row in replies if row.references])
-    additive = _additive(replies, bleu, config, device)
+    additive = _additive(replies, bleu, language, overlaps)
     tokenised = [bleu.tokens(space_out(row.reply)) for row in replies]
     unigrams, bigrams, longest = (
         Counter(gram for tokens in tokenised for gram in ngrams(tokens, n)) for n in (1, 2, ORDER)
@@ -157,7 +162,7 @@ def measure(replies: Sequence[Reply], config: EvaluateConfig, seed: int = 0, dev
         "replies": len(replies),
         "with_references": sum(bool(row.references) for row in replies),
         "numbers_said": sum(len(numbers(row.reply)) for row in replies),
-        "judged": int(additive["entailment"][0][:, 1].sum()) if "entailment" in additive else None,
+        "labelled": sum(map(is_labelled, replies)),
         "bleu_signature": bleu.signature,
     }
     return Measured(replies, values, resampled, sizes)
@@ -179,7 +184,6 @@ def _have_facts_alike(replies: Sequence[Reply], baseline: Sequence[Reply]) -> bo
 
 def _comparisons(ours: Sequence[Measured], theirs: Sequence[Measured]) -> dict[str, Comparison]:
     own, others, comparisons = by_seed(ours), by_seed(theirs), {}
-    paired(ours[0].replies, theirs[0].replies)
     if not _have_facts_alike(ours[0].replies, theirs[0].replies):
         others = {name: values for name, values in others.items() if name not in _OF_FACTS}
     for name in (name for name in own if name in others):
@@ -211,7 +215,7 @@ def evaluate(
     config: EvaluateConfig | None = None,
     seed: int = 0,
     baseline: Sequence[Reply] | None = None,
-    device: str = "auto",
+    language: str = "english",
 ) -> Figures:
     """With a baseline's replies to the same rows, each figure also gets a paired bootstrap test."""
     config = config or EvaluateConfig()
@@ -219,5 +223,5 @@ def evaluate(
         paired(replies, baseline)
         if not _have_facts_alike(replies, baseline):
             notice("only one of the two files has facts in some rows, so figures that rest on facts are not compared")
-    theirs = [measure(baseline, config, seed, device)] if baseline else []
-    return summarise([measure(replies, config, seed, device)], theirs)
+    theirs = [measure(baseline, config, seed, language)] if baseline else []
+    return summarise([measure(replies, config, seed, language)], theirs)

@@ -37,7 +37,7 @@ def exp_or_inf(loss: float) -> float:
 
 
 def perplexity(export: Export, rows: Sequence[Conversation], control: str = "none", seed: int = 0) -> Perplexity:
-    if not (rows := [row for row in rows if row.response and row.response.strip()]):
+    if not (rows := [row for row in rows if row.answerable is not False and row.response and row.response.strip()]):
         raise KgdistError("no row of this split has a response to score")
     rows = export.fitted(apply_control(rows, control, seed, export.card.knowledge.language))
     reverse, whole = export.card.reverse, export.card.model.reverse_target == "history"

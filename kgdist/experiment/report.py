@@ -1,8 +1,10 @@
 """One HTML page that needs no other file: the findings, the tables, learning curves and example replies."""
 
 import base64
+import functools
 import io
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,11 +17,15 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from msgspec.structs import replace
 
 from kgdist.data.examples import encode_rows
+from kgdist.evaluation.bootstrap import spread
 from kgdist.evaluation.controls import apply_control
+from kgdist.evaluation.correctness import is_labelled, outcome_counts
 from kgdist.experiment.plan import Plan
 from kgdist.experiment.results import Entry, Results
 from kgdist.experiment.tables import COLUMNS, Table
 from kgdist.experiment.wording import description, findings
+from kgdist.models.export import Export
+from kgdist.records import Conversation, Reply
 from kgdist.reranking.generation import load_on_this_rank
 
 _EXAMPLES = 8
@@ -32,10 +38,11 @@ class _Shown:
     reply: str
     drew_on: str = ""
     given: list[str] | None = None  # its facts, if they are not the example's own
+    cited: Sequence[str] = ()
 
 
 def _curves(plan: Plan) -> str:
-    """Dev perplexity by step, a panel for each corpus, as a base64 SVG. The legend stands beside them."""
+    """Dev perplexity by step, a panel for each corpus."""
     curves: dict[str, dict[tuple[int, str], list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
     for number, system in enumerate(plan.systems):
         for row in msgspec.json.Decoder().decode_lines((system.run / "validation.jsonl").read_bytes()):
@@ -56,6 +63,11 @@ def _curves(plan: Plan) -> str:
     keys = {system.title: Line2D([], [], color=f"C{number}") for number, system in enumerate(plan.systems)}
     if any(task == "autoencoder" for own in curves.values() for _, task in own):
         keys["repeating the facts"] = Line2D([], [], color="grey", linestyle=":")
+    return _with_legend(figure, keys)
+
+
+def _with_legend(figure: Figure, keys: dict[str, Line2D]) -> str:
+    """As a base64 SVG."""
     for text in figure.legend(keys.values(), keys, loc="outside right center", frameon=False).get_texts():
         text.set_parse_math(False)
     image = io.BytesIO()
@@ -63,30 +75,59 @@ def _curves(plan: Plan) -> str:
     return base64.b64encode(image.getvalue()).decode()
 
 
-def _shown(plan: Plan, entry: Entry, numbers: range, usual: Entry) -> list[_Shown]:
-    """An entry's replies to some test rows, each with the fact that weighed most in it."""
-    replies = [entry.replies[number] for number in numbers]
-    if entry.system is None:
-        return [_Shown(entry.title, row.reply) for row in replies]
-    export, dataset = load_on_this_rank(str(entry.system.run), False, plan.config.device), entry.system.dataset
+def _wrong_against_answered(entries: list[Entry], language: str) -> str:
+    """A dot for each system, and a line through it if its check has a threshold to move."""
+    figure, keys = Figure(figsize=(8, 4), layout="constrained"), {}
+    axes = figure.add_subplot(xlabel="answered, % of rows", ylabel="wrong, % of rows", xlim=(0, 102))
+    for number, entry in enumerate(
+        entry for entry in entries if entry.control == "none" and (entry.system or entry.curve)
+    ):
+        if rows := list(filter(is_labelled, entry.replies)):
+            wrong, answered = outcome_counts(rows, language)["wrong"], sum(not row.declined for row in rows)
+            axes.plot(*zip(*entry.curve), color=f"C{number}")
+            point = 100 * answered / len(rows), 100 * sum(count for count, _ in wrong) / len(rows)
+            [keys[entry.title]] = axes.plot(*point, "o", color=f"C{number}")
+    axes.set_ylim(bottom=0)
+    return _with_legend(figure, keys)
+
+
+def _cited(reply: Reply) -> list[str]:
+    cited = dict.fromkeys((reply.facts[one.fact], one.source) for one in reply.citations)
+    return [f"{fact} ({source})" if source else fact for fact, source in cited]
+
+
+def _drew_on(entry: Entry, rows: list[Conversation], numbers: list[int], load: Callable[[str], Export]) -> list[str]:
+    """For a system that cites nothing: the fact that weighed most in each of some replies."""
+    if entry.system is None or any(row.citations for row in entry.replies):
+        return [""] * len(numbers)
+    export = load(str(entry.system.run))
+    rows = export.fitted([replace(rows[number], response=entry.replies[number].reply) for number in numbers])
+    return [
+        (row.facts or [])[np.argmax(own)]
+        if max(own, default=0) >= _LEAST_WEIGHT and not entry.replies[number].declined
+        else ""
+        for number, row, own in zip(numbers, rows, export.model.fact_weights(encode_rows(rows, export.tokenizer)))
+    ]
+
+
+def _shown(plan: Plan, entry: Entry, numbers: list[int], usual: Entry, load: Callable[[str], Export]) -> list[_Shown]:
+    """An entry's replies to some test rows."""
+    dataset, shown = (entry.system or plan).dataset, []
     rows = dataset.rows(dataset.main_corpus(plan.config.corpus), "test")
     rows = apply_control(rows, entry.control, plan.config.seed, dataset.manifest.knowledge.language)
-    rows = export.fitted([replace(rows[number], response=row.reply) for number, row in zip(numbers, replies)])
-    shown = []
-    for number, row, reply, weights in zip(
-        numbers, rows, replies, export.model.fact_weights(encode_rows(rows, export.tokenizer))
-    ):
-        facts, draws = row.facts or [], not reply.declined and max(weights, default=0) >= _LEAST_WEIGHT
+    for number, drew_on in zip(numbers, _drew_on(entry, rows, numbers, load)):
+        reply, facts = entry.replies[number], rows[number].facts or []
         given = None if facts == usual.replies[number].facts else facts
-        shown.append(_Shown(entry.title, reply.reply, facts[np.argmax(weights)] if draws else "", given))
+        shown.append(_Shown(entry.title, reply.reply, drew_on, given, _cited(reply)))
     return shown
 
 
 def html_report(plan: Plan, results: Results, tables: list[Table], entries: list[Entry]) -> str:
     """`plan` and `entries` are those of the first seed."""
     rows = entries[0].replies
-    numbers = range(0, len(rows), max(1, len(rows) // _EXAMPLES))[:_EXAMPLES]
-    replies = zip(*(_shown(plan, entry, numbers, entries[0]) for entry in entries))
+    numbers = spread(range(len(rows)), _EXAMPLES)
+    load = functools.lru_cache(1)(lambda run: load_on_this_rank(run, False, plan.config.device))
+    replies = zip(*(_shown(plan, entry, numbers, entries[0], load) for entry in entries))
     return jinja2.Template(Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True).render(
         results=results,
         findings=list(findings(results, entries)),
@@ -94,5 +135,6 @@ def html_report(plan: Plan, results: Results, tables: list[Table], entries: list
         tables=tables,
         columns=dict(COLUMNS.values()),
         curves=_curves(plan),
+        risks=_wrong_against_answered(entries, plan.dataset.manifest.knowledge.language),
         examples=[(rows[number], own) for number, own in zip(numbers, replies)],
     )

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from kgdist import files
 from kgdist.cluster import stop
-from kgdist.config import Corpus
+from kgdist.config import BY_WORDS, Corpus
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bleu import Bleu, bleu_of
+from kgdist.evaluation.bootstrap import spread
 from kgdist.evaluation.metrics import Figures, by_seed, measure, summarise
 from kgdist.evaluation.perplexity import Perplexity, perplexity
 from kgdist.experiment.plan import Plan, System
@@ -23,10 +24,13 @@ from kgdist.models.card import read_card
 from kgdist.outputs import REPLIES, Output, versioned
 from kgdist.progress import notice
 from kgdist.records import Conversation, Reply
+from kgdist.reranking.calibration import calibrate, can_calibrate, wrong_against_answered
+from kgdist.reranking.checking import Checker
+from kgdist.reranking.choice import Chooser, listed
 from kgdist.reranking.generation import load_on_this_rank
 from kgdist.reranking.mert import tune
-from kgdist.reranking.nbest import read_header
-from kgdist.reranking.rerank import Weights, rerank
+from kgdist.reranking.nbest import NBestRow, read_header, read_rows
+from kgdist.reranking.weights import Weights
 
 T = TypeVar("T")
 _CONSTANT_CANDIDATES = 50
@@ -44,7 +48,7 @@ class Result(msgspec.Struct):
 
 class Results(Versioned, kw_only=True):
     format: str = "kgdist-results"
-    version: int = 3
+    version: int = 4
     data: str
     synthetic: bool
     baseline: str  # what the paired tests compare with
@@ -97,7 +101,7 @@ def _weights(plan: Plan, system: System) -> Weights:
 def best_constant(dev: Sequence[Conversation], tokenizer: str) -> str:
     """Of some dev responses, the one that scores best on dev as the reply to everything."""
     references = [row.all_references for row in dev if row.all_references]
-    candidates = [own[0] for own in references[:: max(1, len(references) // _CONSTANT_CANDIDATES)]]
+    candidates = [own[0] for own in spread(references, _CONSTANT_CANDIDATES)]
     bleu = Bleu(tokenizer, references)
     return candidates[int(np.argmax(bleu_of(np.sum([bleu.counts(candidates, own) for own in references], 0))))]
 
@@ -113,6 +117,7 @@ class Entry:
     weights: Weights | None = None
     system: System | None = None
     control: str = "none"
+    curve: list[tuple[float, float]] = field(default_factory=list)  # answered and wrong, as its threshold moves
 
 
 def _require_current(plan: Plan, system: System, path: Path) -> None:
@@ -134,20 +139,42 @@ def _entries(plan: Plan) -> Iterator[Entry]:
             name, title = (
                 (system.name, system.title) if own else (control, f"{system.title}, {control.replace('-', ' ')}")
             )
-            replies = rerank(plan.nbest(system, split, control), weights)
-            yield Entry(name, title, replies, _perplexities(plan, system, control), weights, system, control)
+            header, lists = read_header(path := plan.nbest(system, split, control)), list(read_rows(path))
+            chooser = Chooser(weights, header.decode.fallback, header.language)
+            replies, curve = list(map(chooser.reply, lists)), wrong_against_answered(lists, chooser) if own else []
+            yield Entry(name, title, replies, _perplexities(plan, system, control), weights, system, control, curve)
+
+
+def _quoting(plan: Plan) -> Entry:
+    """From the same facts as the systems, behind the best check that any of them has, and tuned as they are."""
+    config, dataset = plan.config, plan.dataset
+    names = sorted({read_header(plan.nbest(system, "test")).decode.checker for system in plan.systems} - {"", BY_WORDS})
+    name, language = config.decode.checker or next(iter(names), BY_WORDS), dataset.manifest.knowledge.language
+
+    def work() -> list[list[NBestRow]]:
+        checker, corpus = Checker(name, language, config.device), dataset.main_corpus(config.corpus)
+        return [checker(list(map(listed, dataset.rows(corpus, split)))) for split in ("dev", "test")]
+
+    dev, test = _cached(plan, [dataset.manifest.fingerprint, config.corpus, name], list[list[NBestRow]], work)
+    chooser = Chooser(Weights(), config.decode.fallback, language)
+    if config.evaluate.max_wrong or can_calibrate(dev):
+        chooser = Chooser(calibrate(dev, chooser, config.evaluate.max_wrong, config.seed), chooser.fallback, language)
+    return Entry("quotes", "Quoting", list(map(chooser.reply, test)), curve=wrong_against_answered(test, chooser))
 
 
 def _baselines(plan: Plan, rows: list[Reply]) -> Iterator[Entry]:
     dev = plan.dataset.rows(plan.dataset.main_corpus(plan.config.corpus), "dev")
     constant = best_constant(dev, plan.config.evaluate.tokenizer)
-    yield Entry("constant", "Constant reply", [replace(row, reply=constant, declined=False) for row in rows])
+    yield Entry(
+        "constant", "Constant reply", [replace(row, reply=constant, declined=False, citations=[]) for row in rows]
+    )
     if any(row.facts for row in rows):
         yield Entry(
             "top-fact",
             "Top retrieved fact",
-            [replace(row, reply="".join(row.facts[:1]), declined=False) for row in rows],
+            [replace(row, reply="".join(row.facts[:1]), declined=False, citations=[]) for row in rows],
         )
+        yield _quoting(plan)
 
 
 def _mean(runs: Sequence[Perplexity]) -> Perplexity:
@@ -168,8 +195,9 @@ def _written_entries(plan: Plan) -> list[Entry]:
 def collect(plans: Sequence[Plan], synthetic: bool = False) -> tuple[Results, list[Entry]]:
     """Tune on dev, rerank test and score it, for each seed. Returns the figures, and the first seed's replies."""
     config, rows = plans[0].config, {runs[0].name: runs for runs in zip(*map(_written_entries, plans))}
+    language = plans[0].dataset.manifest.knowledge.language
     measured = {
-        name: [measure(entry.replies, config.evaluate, config.seed, config.device) for entry in runs]
+        name: [measure(entry.replies, config.evaluate, config.seed, language) for entry in runs]
         for name, runs in rows.items()
     }
     baseline, results = "mtask" if "mtask" in rows else next(iter(rows)), []

@@ -1,7 +1,7 @@
-"""The paper's Tables 1 and 2, and a third on the use of facts, as Markdown and LaTeX."""
+"""The paper's Tables 1 and 2, and two on the use of facts and on right replies, as Markdown and LaTeX."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +22,7 @@ class Table:
     rows: list[list[str]]
 
 
-# The columns of Tables 2 and 3, by figure: the heading, and what it means.
+# The columns of Tables 2 to 4, by figure: the heading, and what it means.
 COLUMNS = {
     "bleu": (
         "BLEU",
@@ -38,12 +38,19 @@ COLUMNS = {
     "faithfulness": ("Faithful %", "Numbers in the replies that are in their facts or conversation."),
     "number_recall": ("Number recall %", "Numbers in the person's reply that the system said too."),
     "number_precision": ("Number precision %", "Numbers that the system said and the person did too."),
-    "entailment": ("Entailed %", "Replies whose statements follow from their facts, as an NLI model judges."),
     "declined": ("Declined %", "Replies in which the system said that it does not know."),
+    "accuracy": (
+        "Accuracy %",
+        "Right replies and right declines. Words decide what is right, so read the replies too.",
+    ),
+    "wrong": ("Wrong %", "Rows with a reply that is not right. A wrong reply is worse than none."),
+    "true_declines": ("True declines %", "Of the questions that the facts do not answer, those that it declined."),
+    "false_declines": ("False declines %", "Of the questions that they do answer, those that it declined."),
     "length": ("Words", "The mean length of a reply."),
 }
 _OVERLAP = ("chrf", "rouge_1", "rouge_2", "rouge_l", "distinct_1", "distinct_2")
-_GROUNDING = ("knowledge_f1", "faithfulness", "number_recall", "number_precision", "entailment", "declined", "length")
+_GROUNDING = ("knowledge_f1", "faithfulness", "number_recall", "number_precision", "declined", "length")
+_OUTCOMES = ("accuracy", "wrong", "true_declines", "false_declines")
 
 
 def rounded(value: float, digits: int, like: float | None = None) -> str:
@@ -76,8 +83,11 @@ def _perplexity_row(result: Result, kind: str) -> list[str]:
     return cells
 
 
-def _cells(result: Result, names: Sequence[str]) -> list[str]:
-    return [_figure(getattr(result.figures, name), 1, result.by_seed.get(name, ())) for name in names]
+def _cells(result: Result, names: Sequence[str], intervals: Mapping[str, Sequence[float]] = {}) -> list[str]:
+    return [
+        _figure(getattr(result.figures, name), 1, result.by_seed.get(name, ()), intervals.get(name, ()))
+        for name in names
+    ]
 
 
 def _overlap_row(result: Result) -> list[str]:
@@ -100,7 +110,6 @@ def make_tables(results: Results) -> list[Table]:
         {(corpus, one.tokens) for row in systems if not row.control for corpus, one in row.perplexity.items()}
     ) <= len(systems[0].perplexity)
     kind, unit = ("perplexity", "token") if by_token else ("word_perplexity", "word, since the tokenizers differ")
-    grounding = [name for name in _GROUNDING if name != "entailment" or first.entailment is not None]
     return [
         Table(
             "Table 1: perplexity",
@@ -118,8 +127,14 @@ def make_tables(results: Results) -> list[Table]:
         Table(
             "Table 3: use of the facts",
             f"{data}. The replies of Table 2." + f" {spread}." * (seeds > 1),
-            ["Model", *(COLUMNS[name][0] for name in grounding)],
-            [[_name(result), *_cells(result, grounding)] for result in systems],
+            ["Model", *(COLUMNS[name][0] for name in _GROUNDING)],
+            [[_name(result), *_cells(result, _GROUNDING)] for result in systems],
+        ),
+        Table(
+            "Table 4: right, wrong and declined",
+            f"{data}. The replies of Table 2. {spread}.",
+            ["Model", *(COLUMNS[name][0] for name in _OUTCOMES)],
+            [[_name(result), *_cells(result, _OUTCOMES, result.figures.intervals)] for result in systems],
         ),
     ]
 

@@ -19,6 +19,7 @@ _CONTROLS = {
     "gold-facts": "is given exactly the facts that the person's reply rests on, as perfect retrieval would.",
     "constant": "No model: the same reply to everything, the one that did best on the dev rows.",
     "top-fact": "No model: the best-retrieved fact, word for word.",
+    "quotes": "No model: it quotes the fact that answers, or declines. A trained model has to beat this.",
 }
 
 
@@ -51,17 +52,25 @@ def findings(results: Results, entries: list[Entry]) -> Iterator[str]:
 
     if results.synthetic:
         yield "This ran on a small made-up corpus, so it shows how the report works, and nothing about real data."
+    if (surest := max(models, key=lambda row: row.figures.accuracy or 0)).figures.accuracy is not None:
+        for row in filter(None, (surest, by_name.get("quotes"))):
+            who = (
+                f"Of the trained systems, {row.title} is most often right"
+                if row is surest
+                else "Quoting, with no model"
+            )
+            yield f"{who}: accuracy {row.figures.accuracy:.0f}%, with {row.figures.wrong:.0f}% of rows wrong."
     if (best := max(models, key=lambda row: row.figures.bleu or 0)).figures.bleu is not None:
         yield (
             f"Of the trained systems, {best.title} comes closest to what people replied, "
             f"with BLEU {best.figures.bleu:.1f} out of 100." + _against_baseline(best, results.baseline)
         )
         plain = max(
-            (by_name[name] for name in ("constant", "top-fact") if name in by_name),
+            (by_name[name] for name in ("constant", "top-fact", "quotes") if name in by_name),
             key=lambda row: row.figures.bleu or 0,
         )
         beaten = [row.title for row in models if (row.figures.bleu or 0) <= (plain.figures.bleu or 0)]
-        yield f"With no model at all, the {plain.title.lower()} scores {plain.figures.bleu:.1f}." + (
+        yield f"With no model at all, the best baseline ({plain.title.lower()}) scores {plain.figures.bleu:.1f}." + (
             f" These do no better: {', '.join(beaten)}." if beaten else " Every system does better."
         )
     if exact := [row for row in models if row.figures.number_precision is not None]:

@@ -18,7 +18,7 @@ from kgdist.inputs.documents.reading import document_facts, is_document
 from kgdist.inputs.documents.structure import Document
 from kgdist.inputs.importers.dialogues import chat_rows, is_chat
 from kgdist.progress import notice
-from kgdist.records import MAX_TURNS, OTHER_NAMES, Conversation, Fact, RawConversation, RawFact, RawReply, Reply
+from kgdist.records import MAX_TURNS, OTHER_NAMES, Conversation, Fact, RawConversation, RawFact, RawReply, Reply, truth
 from kgdist.text import count_words, entity_key, well_formed
 
 
@@ -26,7 +26,7 @@ class RawExchange(RawConversation, gc=False):
     """A conversation whose response is known, as training and evaluation need. It may be blank."""
 
     def __post_init__(self) -> None:
-        if self.response is msgspec.UNSET and not self.references:
+        if truth(self.answerable) is not False and self.response is msgspec.UNSET and not self.references:
             raise ValueError("Object missing required field `response`")
 
 

@@ -71,7 +71,6 @@ class OutputLayer:
         self.bias = pad(bias, (0, padding), value=-math.inf).to(dtype)
         self.columns = pad(weight, (0, padding)) if weight.dim() == 1 else None
         if self.columns is not None:
-            self.weight = self.bias.new_empty(0)
             return
         self.weight = pad(weight, (0, int(self.form == "cpu"), 0, padding)).to(dtype)
         if self.form == "cpu":  # the bias joins the product, which saves a pass over the logits

@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-import threading
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from kgdist.errors import KgdistError, first_line
+from kgdist.errors import KgdistError
 from kgdist.extras import require_extra
 from kgdist.knowledge import feedback
 from kgdist.knowledge.retrieval import Ranking, bounds, joined_ranges
@@ -20,26 +20,39 @@ _TEXTS_AT_ONCE = 4096
 _EXACT_UP_TO = 20_000  # facts
 _SHORTLIST = 2_000
 _FEEDBACK_FACTS = 100
+_RELATED_FROM = 0.2  # of the way from an encoder's cosine of unrelated texts to 1
+# What these families were trained to read before a query and before a passage, though their files do not say so.
+_PREFIXES = {
+    r"\be5\b": ("query: ", "passage: "),
+    r"\bbge\b.*\ben\b": ("Represent this sentence for searching relevant passages: ", ""),
+    "nomic-embed": ("search_query: ", "search_document: "),
+}
+_UNRELATED_QUESTIONS = ("How do volcanoes form?", "Is there a fee for parking?", "Who wrote the first opera?")
+_UNRELATED_FACTS = ("Knead the dough for ten minutes.", "The battery lasts two days.", "Our team has won the final.")
 
 
 class Encoder:
-    def __init__(self, name: str) -> None:
-        """On the GPU, where there is one. Only safetensors load, and no code of the model's runs."""
+    """Threads may share it, and none waits for another."""
+
+    def __init__(self, name: str, device: str) -> None:
         require_extra("pretrained", "knowledge.retriever=dense", "sentence_transformers")
-        import transformers
         from sentence_transformers import SentenceTransformer
 
-        transformers.logging.disable_progress_bar()
-        try:
-            self._model = SentenceTransformer(name, trust_remote_code=False, model_kwargs={"use_safetensors": True})
-        except Exception as error:  # the hub's, the network's or the loader's
-            raise KgdistError(f"knowledge.encoder: cannot load {name} ({first_line(error)})") from None
-        self._lock = threading.Lock()  # its tokenizer has state
+        from kgdist.knowledge.hub import NO_CODE, helper_device, loading
+
+        with loading("knowledge.encoder", name):
+            where = helper_device(device)
+            self._model = SentenceTransformer(name, device=where, model_kwargs={"use_safetensors": True}, **NO_CODE)
+        if not any(self._model.prompts.values()):
+            known = (own for family, own in _PREFIXES.items() if re.search(family, Path(name).name.lower()))
+            self._model.prompts |= dict(zip(("query", "document"), next(known, ())))
+        # Only the first call changes the tokenizer's state.
+        cosines = self(_UNRELATED_QUESTIONS, True) @ self(_UNRELATED_FACTS, False).T
+        self.floor = max(float(cosines.mean()), 0.0)  # about 0 for MiniLM, and 0.7 for e5
 
     def __call__(self, texts: Sequence[str], are_queries: bool) -> np.ndarray:
         encode = self._model.encode_query if are_queries else self._model.encode_document
-        with self._lock:
-            return np.asarray(encode(list(texts), batch_size=64, normalize_embeddings=True, show_progress_bar=False))
+        return np.asarray(encode(list(texts), batch_size=64, normalize_embeddings=True, show_progress_bar=False))
 
 
 encoder_of = functools.lru_cache(maxsize=1)(Encoder)
@@ -56,6 +69,7 @@ class Embeddings(Stored):
     vectors: np.ndarray  # [facts, size], fp16
     centre: np.ndarray  # [size]
     signs: np.ndarray  # [words, facts]: a bit for each dimension, set where a vector lies above the centre
+    wordings: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))  # of a FAQ's questions
 
     @staticmethod
     def of(vectors: np.ndarray) -> "Embeddings":
@@ -64,41 +78,63 @@ class Embeddings(Stored):
         return Embeddings(vectors, centre, np.concatenate([_signs(block, centre) for block in blocks]).T.copy())
 
     @staticmethod
-    def build(texts: Iterable[str], count: int, encoder: Encoder) -> "Embeddings":
+    def build(texts: Iterable[str], count: int, wordings: Sequence[str], encoder: Encoder) -> "Embeddings":
         vectors, texts = np.zeros((max(count, 1), encoder([""], False).shape[1]), np.float16), iter(texts)
         with progress_bar("encoding facts", "facts", count) as bar:
             for start in range(0, count, _TEXTS_AT_ONCE):
                 batch = list(itertools.islice(texts, _TEXTS_AT_ONCE))
                 vectors[start : start + len(batch)] = encoder(batch, False)
                 bar.update(len(batch))
-        return Embeddings.of(vectors)
+        embeddings = Embeddings.of(vectors)
+        return replace(embeddings, wordings=encoder(wordings, True)) if wordings else embeddings
 
 
 class DenseRetriever:
-    unrelated = 0.2
+    def __init__(self, embeddings: Embeddings, encoder: str, device: str = "auto") -> None:
+        self._embeddings, self._name, self._device = embeddings, encoder, device
+        self._own_vectors = functools.lru_cache(8)(lambda texts: self._encoder(texts, False))
 
-    def __init__(self, embeddings: Embeddings, encoder: str) -> None:
-        self._embeddings, self._encoder = embeddings, encoder
-        self._own_vectors = functools.lru_cache(8)(lambda texts: encoder_of(encoder)(texts, False))
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        return encoder_of(self._name, self._device)
+
+    @property
+    def unrelated(self) -> float:
+        return self._encoder.floor + _RELATED_FROM * (1 - self._encoder.floor)
+
+    def closeness(self, cosines: np.ndarray) -> np.ndarray:
+        """On one scale for all encoders: about 0 for unrelated texts, and 1 for equal ones."""
+        return (cosines - self._encoder.floor) / (1 - self._encoder.floor)
+
+    def wordings_near(self, query: np.ndarray) -> np.ndarray:
+        return self.closeness(self._embeddings.wordings @ query)
+
+    def wordings_alike(self, chosen: np.ndarray) -> np.ndarray:
+        return self.closeness(self._embeddings.wordings[chosen] @ self._embeddings.wordings[chosen].T)
 
     def save(self, folder: Path) -> None:
         self._embeddings.save(folder)
 
     def encode(self, queries: Sequence[str]) -> list[np.ndarray]:
-        vectors: np.ndarray = encoder_of(self._encoder)(queries, True) if queries else np.empty((0, 0))
+        vectors: np.ndarray = self._encoder(queries, True) if queries else np.empty((0, 0))
         if len(vectors) and vectors.shape[1] != len(self._embeddings.centre):
-            raise KgdistError(f"knowledge.encoder: {self._encoder} is not the model that encoded these facts")
-        return [self.widened(vector) for vector in vectors]
+            raise KgdistError(f"knowledge.encoder: {self._name} is not the model that encoded these facts")
+        return list(vectors)
+
+    def mixed(self, queries: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+        total = np.asarray(weights, np.float32) @ np.stack(queries)
+        return total / np.linalg.norm(total)
 
     @functools.cached_property
     def _sample(self) -> np.ndarray:
         vectors = self._embeddings.vectors
         return vectors[:: -(-len(vectors) // feedback.SAMPLE)].astype(np.float32)
 
-    def widened(self, query: np.ndarray) -> np.ndarray:
-        """Moved towards its nearest facts, as `feedback` tells. Its best score stays, for `unrelated`."""
-        if len(self._embeddings.vectors) < feedback.FROM_FACTS:
-            return query
+    def widened(self, queries: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return queries if len(self._embeddings.vectors) < feedback.FROM_FACTS else list(map(self._widened, queries))
+
+    def _widened(self, query: np.ndarray) -> np.ndarray:
+        """Moved towards its nearest facts. Its best score stays, for `unrelated`."""
         nearest = self._sample[np.argpartition(self._sample @ query, -_FEEDBACK_FACTS)[-_FEEDBACK_FACTS:]]
         towards = nearest.mean(0) - self._embeddings.centre
         wide = query + towards / max(float(np.linalg.norm(towards)), 1e-6)

@@ -53,7 +53,12 @@ def _contents(paths: Sequence[Path]) -> list[tuple[bytes, str]]:
 
 
 def index_facts(
-    patterns: Sequence[str | Path], knowledge: KnowledgeConfig, reader: ReaderConfig, build: Builder, model: str
+    patterns: Sequence[str | Path],
+    knowledge: KnowledgeConfig,
+    reader: ReaderConfig,
+    build: Builder,
+    model: str,
+    device: str = "auto",
 ) -> FactIndex:
     """The cache is keyed by the files' content, so an edited file is never answered from its old index.
 
@@ -70,11 +75,11 @@ def index_facts(
     if not all(map(Path.is_file, paths)) or sum(path.stat().st_size for path in paths) < least:
         return build(read())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kgdist"
-    weights = _weights(encoder_of(knowledge.encoder), knowledge.encoder) if is_dense else []
+    weights = _weights(encoder_of(knowledge.encoder, device), knowledge.encoder) if is_dense else []
     stamps, contents = _stamps(paths), _contents(paths)
     folder = cache / files.fingerprint([__version__, contents, knowledge, reader, model, weights])
     if (folder / "digest").is_file() and (folder / "digest").read_bytes() == _digest(folder).encode():
-        return FactIndex.load(folder, knowledge)
+        return FactIndex.load(folder, knowledge, device)
     notice(f"indexing the facts; later starts will find the index in {cache}")
     store = read()
     try:

@@ -1,85 +1,49 @@
 """From a conversation to its facts: link, then retrieve. `prepare`, `respond`, `chat` and the API all come here."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from kgdist.config import KnowledgeConfig
+from kgdist.knowledge.dense import DenseRetriever
 from kgdist.knowledge.index import FactIndex
-from kgdist.knowledge.linking import Linker, Mention, entities_of
 from kgdist.knowledge.pieces import cut_to_fit
 from kgdist.knowledge.retrieval import Ranking
-from kgdist.knowledge.store import FactStore
-from kgdist.knowledge.words import language_of
-from kgdist.records import Conversation
+from kgdist.knowledge.subjects import Subjects
+from kgdist.knowledge.turns import reader_of
+from kgdist.records import Conversation, Origin
 from kgdist.text import entity_key, sentences
 
-_FACTS_READ_FOR_A_NAME = 200
 _ALIKE, _LOOKED_AT = 3, 6  # how many facts of one form come before all others; among how many times k
+_TOPIC_WEIGHTS = (1.0, 0.5, 0.3)  # of the last turn and the two before it, in a search for a follow-up
+_TOPIC_CHARACTERS = 400  # of each of those two
+_SPELT_ALIKE = 0.3  # a FAQ entry that the retriever has passed over needs a wording so like the question
 
 
-class Subjects:
-    """Which entities a row is about."""
-
-    def __init__(self, store: FactStore, config: KnowledgeConfig, ordinary: Collection[str] = frozenset()) -> None:
-        self.store, self.config, self._ordinary = store, config, ordinary
-
-    @functools.cached_property
-    def linker(self) -> Linker:
-        names = ((name, entity) for entity, names in enumerate(self.store.names) for name in names)
-        handles_only = self.config.match == "handles"
-        if self.config.turns != "latest":
-            return Linker(names, handles_only)
-        return Linker(names, handles_only, True, self._ordinary, language_of(self.config.language).stop_words)
-
-    def entities(self, row: Conversation) -> list[int]:
-        """Those that the row is given and that have facts; if it is given none, those that its context mentions."""
-        if row.entities is not None:
-            known = (self.store.entities.get(entity_key(name)) for name in row.entities if name.strip())
-            return list(dict.fromkeys(entity for entity in known if entity is not None))
-        if row.facts:
-            return []
-        if self.config.turns == "latest":
-            mentions = self._latest(row.context)
-        else:
-            turns = row.context[:1] if self.config.turns == "first" else row.context
-            mentions = [mention for turn in turns for mention in self.linker.mentions(turn)]
-        return entities_of(reversed(mentions))
-
-    def _is_told_of(self, mention: Mention, subject: Mention) -> bool:
-        """Whether the subject's own facts have that name: a street in its address, say."""
-        if subject.entities[0] in mention.entities:
-            return False
-        facts = self.store.facts_of(subject.entities[0])[:_FACTS_READ_FOR_A_NAME]
-        return self.store.names[mention.entities[0]][0] in self.store.joined_text(facts)
-
-    def _latest(self, turns: Sequence[str]) -> list[Mention]:
-        """The mentions of the last turn that has any, but for names that only repeat a fact about the subject."""
-        subjects: list[Mention] = []
-        for number, turn in enumerate(turns):
-            own: list[Mention] = []
-            is_users = (len(turns) - number) % 2  # the last turn is the user's, who may ask about anything
-            for mention in self.linker.mentions(turn):
-                if is_users or not any(self._is_told_of(mention, other) for other in (*subjects[:3], *own[:3])):
-                    own.append(mention)
-            subjects = own or subjects
-        return subjects
-
-    def names(self, entities: Sequence[int]) -> list[str]:
-        return [self.store.names[entity][0] for entity in entities]
-
-    def without_names(self, turn: str, entities: Collection[int]) -> str:
-        """A name would otherwise favour the facts that repeat it over those on what is asked."""
-        return self.linker.without(turn, entities)
+@dataclass
+class _Asked:
+    row: Conversation
+    entities: list[int]
+    text: str
+    topic: list[Any]  # earlier turns, and then their queries
+    query: Any = None
+    widened: Any = None
 
 
 class Grounder:
-    def __init__(self, index: FactIndex, subjects: Subjects, fits: Callable[[str], bool] | None = None) -> None:
-        """`fits` says whether the model can read a fact whole. A row's own facts are cut into pieces that do."""
+    def __init__(
+        self, index: FactIndex, subjects: Subjects, fits: Callable[[str], bool] | None = None, hedges: bool = False
+    ) -> None:
+        """`fits` says whether the model can read a fact whole. A row's own facts are cut into pieces that do.
+
+        One that `hedges` searches each turn both with its topic and without, for a check to choose among the results.
+        """
+        self._hedges, self._reader = hedges, reader_of(subjects.config.language)
         self.index, self.subjects, self._config, self._fits = index, subjects, subjects.config, fits
         self._is_papers = self._config.retriever == "tfidf"
         self._is_repetitive = functools.lru_cache(1 << 17)(self._has_many_alike)
@@ -127,55 +91,101 @@ class Grounder:
         chosen = sorted([*order, *passed_over][:k])
         return Ranking(ranking.facts[chosen], ranking.scores[chosen])
 
-    def _search(self, query: Any, entities: list[int], everywhere: bool) -> np.ndarray:
+    def _related(self, query: Any, span: range) -> Ranking:
+        found = self.index.retriever.search(query, [span], self._config.top_k)
+        related = found.scores > self.index.retriever.unrelated
+        return Ranking(found.facts[related], found.scores[related])
+
+    def _of_entities(self, query: Any, entities: list[int]) -> Ranking:
         """Each of a few entities gets an equal share of the places. Facts of no entity compete with them all."""
         retriever, k = self.index.retriever, self._config.top_k
         spans = list(map(self.index.store.facts_of, entities))
         if len(spans) <= k and not self._is_papers:
             rankings = [self._varied(query, span, -(-k // len(spans))) for span in spans]
         else:
-            rankings = [retriever.search(query, spans, k)] if spans else []
-        if others := range(len(self.index)) if everywhere else self._of_no_entity:
-            found = retriever.search(query, [others], k)
-            related = found.scores > retriever.unrelated
-            scores = found.scores[related]
-            if spans:  # "What does it cost?" is likelier to be about the subject than about shipping
-                scores = (scores + retriever.unrelated) / 2
-            rankings.append(Ranking(found.facts[related], scores))
-        if len(rankings) < 2:
-            return rankings[0].facts if rankings else np.empty(0, np.int64)
-        facts, scores = (
-            np.concatenate([one.facts for one in rankings]),
-            np.concatenate([one.scores for one in rankings]),
-        )
-        return Ranking.best(facts, scores, k).facts
+            rankings = [retriever.search(query, spans, k)]
+        if self._of_no_entity:  # "What does it cost?" is likelier to be about the subject than about shipping
+            found = self._related(query, self._of_no_entity)
+            rankings.append(Ranking(found.facts, (found.scores + retriever.unrelated) / 2))
+        if len(rankings) == 1:
+            return rankings[0]
+        facts, scores = zip(*((one.facts, one.scores) for one in rankings))
+        return Ranking.best(np.concatenate(facts), np.concatenate(scores), k)
 
-    def _grounded(self, row: Conversation, entities: list[int], query: Any, hidden: Collection[int]) -> Conversation:
-        store, names = self.index.store, self.subjects.names
+    def _topic(self, row: Conversation) -> list[str]:
+        """The turns before the last that it is also to be searched with, the latest first."""
+        is_wanted = len(row.context) > 1 and self._config.query == "last" and not self._is_papers
+        is_wanted = is_wanted and (self._hedges or self._reader.follows_up(row.context[-1]))
+        return [turn[:_TOPIC_CHARACTERS] for turn in row.context[-2:-4:-1]] if is_wanted else []
+
+    def _without_subject(self, row: Conversation, query: Any, topic: Sequence[Any], span: range) -> dict[int, float]:
+        """The facts with their scores, the best first."""
+        queries = [self.index.retriever.mixed([query, *topic], _TOPIC_WEIGHTS[: 1 + len(topic)])] if topic else [query]
+        if topic and self._hedges:
+            queries.insert(self._reader.follows_up(row.context[-1]), query)
+        found: dict[int, float] = {}
+        rankings = [self._related(one, span) for one in queries] if span else []
+        for in_turn in itertools.zip_longest(*(zip(one.facts.tolist(), one.scores.tolist()) for one in rankings)):
+            for fact, score in filter(None, in_turn):
+                found[fact] = max(score, found.get(fact, score))
+        return found
+
+    def _origin(self, number: int, score: float | None, asked_for: dict[str, float]) -> Origin:
+        fact, retriever, closeness = self.index.store.fact(number), self.index.retriever, None
+        if isinstance(retriever, DenseRetriever) and score is not None:
+            closeness = round(float(retriever.closeness(np.array(score))), 4)
+        return Origin(fact.source, fact.heading, fact.lead, bool(fact.questions and fact.heading), closeness, asked_for)
+
+    def _grounded(self, asked: _Asked, hidden: Collection[int], origins: bool) -> Conversation:
+        store, names, row, entities = self.index.store, self.subjects.names, asked.row, asked.entities
+        row = replace(row, question=asked.text if origins and [asked.text] != row.context[-1:] and entities else None)
         if row.facts:
-            return replace(row, entities=names(entities), facts=self._own_facts(row.facts, query), fact_entities=None)
+            own = self._own_facts(row.facts, asked.widened)
+            return replace(row, entities=names(entities), facts=own, fact_entities=None, origins=None)
         everywhere = not entities and row.entities is None and not self._is_papers
-        facts = self._search(query, entities, everywhere)
+        spans = [range(len(store)) if everywhere else self._of_no_entity, *map(store.facts_of, entities)]
+        if entities:
+            ranking = self._of_entities(asked.widened, entities)
+            found = dict(zip(ranking.facts.tolist(), ranking.scores.tolist()))
+        else:
+            found = self._without_subject(row, asked.query, asked.topic, spans[0])
+        entry = self.index.entries.best(asked.text, asked.query, spans) if len(self.index.entries) else None
+        is_near = entry and (entry[0] in found or entry[1]["spelling"] > _SPELT_ALIKE)
+        facts = list(dict.fromkeys([entry[0], *found] if entry and is_near else found))[: self._config.top_k]
         if everywhere and hidden:
-            facts = facts[[owner not in hidden for owner in store.owners(facts)]]
-        owners = store.owners(facts) if everywhere or len(entities) > 1 or self._config.name_facts else []
+            facts = [fact for fact, owner in zip(facts, store.owners(np.array(facts))) if owner not in hidden]
+        owners = store.owners(np.array(facts)) if everywhere or len(entities) > 1 or self._config.name_facts else []
         if len(entities) > self._config.top_k:  # the branches of a chain: only those whose facts were taken
             entities = list(dict.fromkeys(owner for owner in owners if store.names[owner][0]))
         labels = names(owners) if self._config.name_facts or not self._is_papers else []
-        texts = list(map(store.text, facts.tolist()))
-        return replace(row, entities=names(entities), facts=texts, fact_entities=labels if any(labels) else None)
+        signs = dict([entry] if entry else [])
+        return replace(
+            row,
+            entities=names(entities),
+            facts=list(map(store.text, facts)),
+            fact_entities=labels if any(labels) else None,
+            origins=[self._origin(fact, found.get(fact), signs.get(fact, {})) for fact in facts] if origins else None,
+        )
 
-    def ground_all(self, rows: Sequence[Conversation], hidden: Collection[int] = ()) -> list[Conversation]:
+    def ground_all(
+        self, rows: Sequence[Conversation], hidden: Collection[int] = (), origins: bool = True
+    ) -> list[Conversation]:
         """The rows with their entities and their best facts. Responses and gold facts are never looked at.
 
-        A search of all facts leaves out those of the `hidden` entities.
+        A search of all facts leaves out those of the `hidden` entities. Rows to train on need no `origins`.
         """
-        entities, asked = [], []
+        asked, retriever = [], self.index.retriever
         for row in rows:  # in one pass, while the linker still remembers the row's turns
-            entities.append(self.subjects.entities(row))
-            asked.append(self._query(row, entities[-1]))
-        queries = self.index.retriever.encode(asked)
-        return [self._grounded(*each, hidden) for each in zip(rows, entities, queries)]
+            entities = self.subjects.entities(row)
+            topic = [] if entities or row.facts else self._topic(row)
+            asked.append(_Asked(row, entities, self._query(row, entities), topic))
+        encoded = iter(retriever.encode([text for one in asked for text in (one.text, *one.topic)]))
+        for one in asked:
+            one.query, *one.topic = itertools.islice(encoded, 1 + len(one.topic))
+        narrow = [one for one in asked if one.entities or one.row.facts]  # among few facts, like words must do
+        for one, widened in zip(narrow, retriever.widened([one.query for one in narrow])):
+            one.widened = widened
+        return [self._grounded(one, hidden, origins) for one in asked]
 
     def ground(self, row: Conversation) -> Conversation:
         return self.ground_all([row])[0]

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from kgdist.knowledge.grounding import Subjects
+from kgdist.knowledge.subjects import Subjects
 from kgdist.knowledge.words import key_of, keys_of, visible, word_pattern
 from kgdist.records import Conversation
 

@@ -7,14 +7,15 @@ import regex
 from msgspec.structs import replace
 
 from kgdist.records import Fact
-from kgdist.text import SENTENCE_END, UNSPACED_CHARACTER, mostly_unspaced, sentences
+from kgdist.text import CHARACTER, SENTENCE_END, UNSPACED_CHARACTER, mostly_unspaced, sentences
 
 # Where a piece may end, the best first. A number written in groups, such as 01223 987654, stays together if it can.
 _BREAKS = (
     SENTENCE_END,
     regex.compile(r"(?<![\d)])\s+|\s+(?![\s\d(])|(?<=[，、；])"),
-    regex.compile(rf"\s+|(?<={UNSPACED_CHARACTER})(?!\p{{M}})"),
-    regex.compile(r"\X\K"),
+    regex.compile(rf"\s+|(?!\p{{M}})(?<={UNSPACED_CHARACTER})"),
+    regex.compile(rf"{CHARACTER}\K"),
+    regex.compile(r"(?s).\K"),  # within a letter that has more marks than fit
 )
 _LONGEST_PIECE = 50_000  # characters
 

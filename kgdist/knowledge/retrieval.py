@@ -27,9 +27,17 @@ class Ranking:
 
 
 class Retriever(Protocol):
-    unrelated: float  # a fact that scores no more than this has nothing to do with the query
+    @property
+    def unrelated(self) -> float:
+        """A fact that scores no more than this has nothing to do with the query."""
 
     def encode(self, queries: Sequence[str]) -> Sequence[Any]: ...
+
+    def widened(self, queries: Sequence[Any]) -> Sequence[Any]:
+        """With what the facts nearest to each have in common, as `feedback` tells."""
+
+    def mixed(self, queries: Sequence[Any], weights: Sequence[float]) -> Any:
+        """One query that is about all of these."""
 
     def search(self, query: Any, spans: Sequence[range], k: int) -> Ranking:
         """The k nearest among these runs of facts, such as some entities' or all. Ties keep the order given."""

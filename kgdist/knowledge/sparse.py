@@ -113,7 +113,7 @@ class SparseRetriever:
         shape = len(postings.idf), -(-self._facts // stride)
         return feedback.Feedback(csr_array((postings.weight[sampled].astype(float), places), shape), postings.idf)
 
-    def _widened(self, queries: list[Query]) -> list[Query]:
+    def _widened(self, queries: Sequence[Query]) -> list[Query]:
         from scipy.sparse import csr_array
 
         weights, terms = (
@@ -137,11 +137,18 @@ class SparseRetriever:
         return Query(counts, terms, weights / (math.sqrt(weights @ weights) or 1.0))
 
     def encode(self, queries: Sequence[str]) -> list[Query]:
-        plain = list(map(self._query, queries))
+        return list(map(self._query, queries))
+
+    def widened(self, queries: Sequence[Query]) -> Sequence[Query]:
         if not self._widens:
-            return plain
-        batches = (plain[start : start + _WIDENED_AT_ONCE] for start in range(0, len(plain), _WIDENED_AT_ONCE))
+            return queries
+        batches = (queries[start : start + _WIDENED_AT_ONCE] for start in range(0, len(queries), _WIDENED_AT_ONCE))
         return [query for batch in batches for query in self._widened(batch)]
+
+    def mixed(self, queries: Sequence[Query], weights: Sequence[float]) -> Query:
+        terms, places = np.unique(np.concatenate([one.terms for one in queries]), return_inverse=True)
+        sums = np.bincount(places, np.concatenate([one.weights * weight for one, weight in zip(queries, weights)]))
+        return Query(queries[0].counts, terms, sums / (math.sqrt(sums @ sums) or 1.0))
 
     def score(self, query: Query, texts: Sequence[str]) -> np.ndarray:
         idf, vectors = _own_vectors(tuple(texts), self._terms)

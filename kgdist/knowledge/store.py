@@ -85,9 +85,10 @@ class FactStore(Stored):
     def texts(self) -> Iterable[str]:
         return map(self.text, range(len(self)))
 
-    def cut_to_fit(self, fits: Callable[[str], bool]) -> "FactStore":
-        """With each fact that is too long in pieces. The entities keep their numbers."""
+    def cut_to_fit(self, fits: Callable[[str], bool], entries: bool = True) -> "FactStore":
+        """With each fact that is too long in pieces, unless it is a FAQ's and `entries` stay whole."""
         long = {number for number, text in enumerate(self.texts()) if not fits(text)}
+        long = {number for number in long if entries or not self.fact(number).questions}
         if not long:
             return self
         packer, said = _Packer(), set[tuple[str, str]]()

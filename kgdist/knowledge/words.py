@@ -22,6 +22,8 @@ _INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}]")
 _ESCAPE = re.compile(r"&(?:amp;)*#?\w{1,1000};")  # Python reads no number of thousands of digits
 _SIGNS = str.maketrans("’‘ʼ´™®℠", "''''   ")
 _SQUASH = str.maketrans("", "", "@#_'")
+# Stop words that turn a meaning round, and so count in a search.
+TURNING_WORDS = ("not", "no", "off", "under", "over", "above", "below", "before", "after", "against", "out")
 HANGUL = regex.compile(r"\p{Hangul}")
 
 
@@ -63,12 +65,14 @@ class Language:
         self._stemmer, self._lock = None if name == "none" else Stemmer.Stemmer(name, 0), threading.Lock()
         listed = getattr(stopwords, "STOPWORDS_EN_PLUS" if name == "english" else f"STOPWORDS_{name.upper()}", ())
         self.stop_words = frozenset(fold(word, accents=False) for word in listed)
-        self._terms = WordCache(self._terms_of_word).__getitem__
+        self._terms, self._is_english = WordCache(self._terms_of_word).__getitem__, name == "english"
 
     def _terms_of_word(self, word: str) -> tuple[str, ...]:
         if HANGUL.match(word):  # particles are written onto a noun, so each beginning of a word is a term
             return tuple(word[:end] for end in range(1, min(len(word), 8) + 1))
         plain = fold(word, accents=False).lstrip("@#")
+        if self._is_english and (plain in TURNING_WORDS or plain.endswith("n't") or plain == "cannot"):
+            return (plain if plain in TURNING_WORDS and plain != "no" else "not",)
         if word == "&" or (plain in self.stop_words and (len(word) > 1 or word in "aiI")):  # as in "gate B"
             return ()
         with self._lock:

@@ -5,11 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kgdist.config import USUAL_MAX_LENGTH, DecodeConfig, KnowledgeConfig, ModelConfig, TokenizerConfig
+from kgdist.config import BY_WORDS, USUAL_MAX_LENGTH, DecodeConfig, KnowledgeConfig, ModelConfig, TokenizerConfig
 from kgdist.data.dataset import MANIFEST, TOKENIZER, Dataset, Vocabulary, load_tokenizer
 from kgdist.errors import KgdistError
 from kgdist.files import verify
 from kgdist.formats import Versioned, read_versioned
+from kgdist.models.families import usual_check
 
 CARD = "config.json"
 CARD_ASIDE = "kgdist.json"  # its name where config.json is another library's
@@ -38,8 +39,17 @@ class ModelCard(Versioned, kw_only=True):
         return {"decode": {"length_bonus": self.length_bonus} | self.search}
 
     def decoding(self, config: DecodeConfig) -> DecodeConfig:
-        """With the model's own limit on length, unless one is set."""
+        """With the model's own limit on length and its family's check, unless they are set."""
+        checks, checker = usual_check(self.model)
+        config = with_check(config, checks and self.reads_facts, checker, self.knowledge.language)
         return replace(config, max_length=config.max_length or max(self.max_length, config.min_length))
+
+
+def with_check(config: DecodeConfig, checks: bool, checker: str, language: str) -> DecodeConfig:
+    """These stand for what is not set. The usual cross-encoder reads only English."""
+    checks = checks if config.check is None else config.check
+    checker = config.checker or (checker if language.lower() == "english" else BY_WORDS)
+    return replace(config, check=checks, checker=checker if checks else "")
 
 
 def export_folder(path: str | Path) -> Path:

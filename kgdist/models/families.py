@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kgdist.config import Config, ModelConfig
+from kgdist.config import BY_WORDS, CROSS_ENCODER, Config, ModelConfig
 from kgdist.data.dataset import Vocabulary
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.errors import KgdistError
@@ -48,6 +48,11 @@ def family_settings(system: str, recipe_model: Mapping[str, Any]) -> dict[str, A
 def needs_recipe(system: str, config: ModelConfig) -> bool:
     """Whether a system must take the built-in recipe of its name, since the config lacks what its family needs."""
     return system == "pretrained" and not config.backbone
+
+
+def usual_check(config: ModelConfig) -> tuple[bool, str]:
+    """Whether its replies are checked, and by what. The paper's are not, and only a backbone needs the extra."""
+    return family_name(config) != PAPERS, CROSS_ENCODER if config.backbone else BY_WORDS
 
 
 def size_settings(config: ModelConfig) -> str:

@@ -75,6 +75,10 @@ class Model(nn.Module, ABC):
     def fact_weights(self, examples: Examples) -> list[list[float]]:
         """How much each example's target draws on each of its facts; nothing if the model reads none."""
 
+    def prompt_tokens(self, examples: Examples) -> int:
+        """How many tokens it reads before it replies to these."""
+        return len(examples.source.values) + (len(examples.facts.values) if self.reads_facts else 0)
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device

@@ -22,10 +22,10 @@ from kgdist.data.trained_tokenizer import train_tokenizer
 from kgdist.errors import KgdistError
 from kgdist.inputs import readers, sources
 from kgdist.knowledge import ordinary
-from kgdist.knowledge.grounding import Subjects
 from kgdist.knowledge.index import FactIndex, require_retriever
 from kgdist.knowledge.informativeness import Informativeness
 from kgdist.knowledge.store import build_store
+from kgdist.knowledge.subjects import Subjects
 from kgdist.preparing import finishing, selection, stages
 from kgdist.preparing.destination import Destination
 from kgdist.preparing.holdout import TRAINING_INPUTS, Fate, Planner
@@ -100,7 +100,7 @@ class _Preparation:
 
     def _read_facts(self) -> InputReport:
         config, space = self.config, self.space
-        require_retriever(config.knowledge)
+        require_retriever(config.knowledge, config.device)
         store = build_store(readers.read_facts(config.paths.facts, config.reader), config.knowledge)
         if config.paths.facts and not len(store):
             raise KgdistError(f"no fact of {', '.join(config.paths.facts)} is usable: {store.dropped}")
@@ -124,7 +124,7 @@ class _Preparation:
     def _index_facts(self, tokenizer: TokenizerConfig) -> int:
         """Returns how many more facts there are, once the long ones are in pieces."""
         store, fits = stages.subjects_of(self.space).store, stages.tokenizer_of(self.space, tokenizer).fits_fact
-        index = FactIndex.build(store, self.config.knowledge, fits)
+        index = FactIndex.build(store, self.config.knowledge, fits, self.config.device)
         files.remove(self.space.out / FACTS)
         with files.staged(self.space.out / FACTS) as folder:
             index.save(folder)

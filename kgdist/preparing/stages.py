@@ -23,12 +23,13 @@ from kgdist.data.shards import BLOCK_EXAMPLES, write_shard
 from kgdist.data.tokenizer import UNK, Tokenizer
 from kgdist.files import write_bytes
 from kgdist.inputs.readers import Chunk
-from kgdist.knowledge.grounding import Grounder, Subjects
+from kgdist.knowledge.grounding import Grounder
 from kgdist.knowledge.index import FactIndex
 from kgdist.knowledge.informativeness import Informativeness
 from kgdist.knowledge.linking import Linker
 from kgdist.knowledge.store import FactStore
 from kgdist.knowledge.stored import Stored
+from kgdist.knowledge.subjects import Subjects
 from kgdist.preparing.holdout import TRAINING_INPUTS, Fate, Links
 from kgdist.preparing.rowkeys import RowKeys
 from kgdist.records import Conversation
@@ -144,7 +145,9 @@ def tokenizer_of(space: Workspace, config: TokenizerConfig) -> Tokenizer:
 def grounder_of(space: Workspace, config: TokenizerConfig) -> Grounder:
     knowledge = space.config.knowledge
     return Grounder(
-        FactIndex.load(space.out / FACTS, knowledge), subjects_of(space), tokenizer_of(space, config).fits_fact
+        FactIndex.load(space.out / FACTS, knowledge, space.config.device),
+        subjects_of(space),
+        tokenizer_of(space, config).fits_fact,
     )
 
 
@@ -174,7 +177,7 @@ def _drop_reason(row: Conversation, name: str, space: Workspace, notes: Counter[
         row.response = row.references[0]
     if training and not row.context:
         return "blank context"
-    if training and (not row.response or row.response.isspace()):
+    if training and row.answerable is not False and (not row.response or row.response.isspace()):
         return "blank response"
     if name == "general":
         row.entities = row.facts = row.gold_facts = None
@@ -288,7 +291,7 @@ def encode(space: Workspace, tokenizer_config: TokenizerConfig, unseen: list[int
         notes: Tally = {}
         if piece.input != "general":
             grounder, given = grounder_of(space, tokenizer_config), rows
-            rows = grounder.ground_all(given, frozenset(unseen))
+            rows = grounder.ground_all(given, frozenset(unseen), origins=False)
             linked = Counter(note for row, own in zip(given, rows) for note in _link_notes(row, bool(own.entities)))
             notes = gold_notes(grounder, rows) | linked
         cuts: Counter[str] = Counter()

@@ -1,7 +1,7 @@
-"""`generate` and `rescore`: N-best lists with the paper's three features."""
+"""`generate` and `rescore`: N-best lists with the paper's three features, and the check's two."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,34 +9,23 @@ from msgspec.structs import replace
 
 from kgdist.cluster.device import claim_device
 from kgdist.cluster.identity import identify
-from kgdist.config import Config
+from kgdist.config import BY_WORDS, Config
 from kgdist.data.dataset import Dataset
 from kgdist.data.examples import encode_rows
-from kgdist.decoding.finished import Finished
 from kgdist.decoding.search import Searcher
+from kgdist.errors import KgdistError
 from kgdist.evaluation.controls import KEEP_TRUE_FACTS, apply_control
 from kgdist.files import fingerprint
+from kgdist.models.card import with_check
 from kgdist.models.export import Export, load_export
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
-from kgdist.reranking.nbest import LAYOUT, Header, Hypothesis, NBestRow, read_header, read_rows
+from kgdist.reranking.checking import Checker
+from kgdist.reranking.choice import listed, with_hypotheses
+from kgdist.reranking.nbest import LAYOUT, Header, NBestRow, read_header, read_rows
 from kgdist.reranking.writing import NBestWriter, nbest_output
-from kgdist.text import count_words
 
 _HYPOTHESES_AT_ONCE = 800
-
-
-def n_best_row(row: Conversation, found: Sequence[Finished], decline_above: float = 1.0) -> NBestRow:
-    hypotheses = [Hypothesis(one.text, one.log_prob, count_words(one.text)) for one in found]
-    return NBestRow(
-        "" if row.id is None else row.id,
-        row.context,
-        row.all_references,
-        row.entities or [],
-        row.facts or [],
-        hypotheses,
-        declined=found[0].declining > decline_above,
-    )
 
 
 def with_reverse_scores(reverse: Export, rows: Iterator[NBestRow]) -> Iterator[NBestRow]:
@@ -71,7 +60,7 @@ def generate(config: Config) -> bool:
     corpus = dataset.main_corpus(config.corpus)
     rows = dataset.rows(corpus, config.split)
     shown = export.fitted(apply_control(rows, config.control, config.seed, dataset.manifest.knowledge.language))
-    listed = rows if config.control in KEEP_TRUE_FACTS else shown
+    shown = [one if one.facts == row.facts else replace(one, origins=None) for row, one in zip(rows, shown)]
     searcher = Searcher(export.model, export.tokenizer, export.card.decoding(config.decode), config.seed)
     header = Header(
         rows=len(rows),
@@ -83,38 +72,61 @@ def generate(config: Config) -> bool:
         seed=config.seed,
         decode=replace(searcher.config, **LAYOUT),
         reverse=reverse.fingerprint if reverse else "",
+        language=dataset.manifest.knowledge.language,
         recipes=list(config.recipes or ()),
     )
+
+    checker = Checker(header.decode.checker, header.language, config.device) if header.decode.check else None
 
     def work(spans: list[range]) -> Iterator[NBestRow]:
         found = searcher.search_parts(shown[span.start : span.stop] for span in spans)
         for span in spans:
-            lists = map(
-                n_best_row, listed[span.start : span.stop], found, itertools.repeat(config.decode.decline_above)
-            )
-            yield from with_reverse_scores(reverse, lists) if reverse else lists
+            lists = (with_hypotheses(listed(shown[number]), own, searcher) for number, own in zip(span, found))
+            for number, row in zip(span, _with_features(lists, reverse, checker)):
+                yield _with_true_facts(row, rows[number]) if config.control in KEEP_TRUE_FACTS else row
 
     return NBestWriter(output, header, config.decode.part_size).make(work)
 
 
-def _without_reverse_scores(row: NBestRow) -> str:
-    return fingerprint(replace(row, hypotheses=[replace(one, reverse_log_prob=None) for one in row.hypotheses]))
+def _with_features(rows: Iterator[NBestRow], reverse: Export | None, checker: Checker | None) -> Iterator[NBestRow]:
+    rows = iter(checker(list(rows))) if checker else rows
+    return with_reverse_scores(reverse, rows) if reverse else rows
+
+
+def _with_true_facts(row: NBestRow, true: Conversation) -> NBestRow:
+    """For scoring its replies. The check has seen the facts that the model did, and none of those can now be cited."""
+    evidence = row.evidence and replace(row.evidence, facts=[])
+    return replace(row, facts=true.facts or [], fact_entities=true.fact_entities or [], origins=[], evidence=evidence)
+
+
+def _as_searched(row: NBestRow) -> str:
+    searched = [replace(one, reverse_log_prob=None, support=None, shortened="") for one in row.hypotheses]
+    return fingerprint(replace(row, hypotheses=searched, evidence=None))
 
 
 def rescore(config: Config) -> bool:
-    """Copy `paths.nbest` to `paths.out` with the scores of the reverse model `paths.model`."""
-    path, output = Path(config.paths.nbest), nbest_output(config.paths.out, config.overwrite)
-    header, reverse = read_header(path), load_on_this_rank(config.paths.model, True, config.device)
-    numbered = enumerate(read_rows(path))
-    given = list(map(_without_reverse_scores, read_rows(path)))  # it also finds damage before hours are spent
+    """Copy `paths.nbest` to `paths.out` with the scores of the reverse model `paths.model`, and the check's."""
+    path, output, asked = Path(config.paths.nbest), nbest_output(config.paths.out, config.overwrite), config.decode
+    before = read_header(path)
+    if not (config.paths.model or asked.checker or asked.check is not None):
+        raise KgdistError("rescore needs --model, a reverse one, or --set decode.check=true")
+    reverse = load_on_this_rank(config.paths.model, True, config.device) if config.paths.model else None
+    decode = replace(before.decode, check=asked.check, checker=asked.checker)
+    decode = with_check(
+        decode, bool(before.decode.check or asked.checker), before.decode.checker or BY_WORDS, "english"
+    )
+    header = replace(before, decode=decode, reverse=reverse.fingerprint if reverse else before.reverse)
+    checks = decode.check and decode.checker != before.decode.checker
+    if checks and header.control in KEEP_TRUE_FACTS:
+        raise KgdistError(f"{path} lacks the facts that its model was given, so only `generate` can check it")
+    checker = Checker(decode.checker, header.language, config.device) if checks else None
+    numbered = enumerate(row if decode.check else replace(row, evidence=None) for row in read_rows(path))
+    given = list(map(_as_searched, read_rows(path)))  # it also finds damage before hours are spent
 
     def work(spans: list[range]) -> Iterator[NBestRow]:
         for span in spans:
             own = (row for number, row in numbered if number >= span.start)
-            yield from with_reverse_scores(reverse, itertools.islice(own, len(span)))
+            yield from _with_features(itertools.islice(own, len(span)), reverse, checker)
 
-    header = replace(header, reverse=reverse.fingerprint)
-    writer = NBestWriter(
-        output, header, config.decode.part_size, lambda n, row: given[n : n + 1] == [_without_reverse_scores(row)]
-    )
+    writer = NBestWriter(output, header, asked.part_size, lambda n, row: given[n : n + 1] == [_as_searched(row)])
     return writer.make(work)

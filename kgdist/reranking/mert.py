@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from kgdist.config import EvaluateConfig
 from kgdist.errors import KgdistError
 from kgdist.evaluation.bleu import Bleu, bleu_of
+from kgdist.reranking.calibration import calibrate, can_calibrate
+from kgdist.reranking.choice import Chooser
 from kgdist.reranking.nbest import Hypothesis, NBestRow, read_header, read_rows
-from kgdist.reranking.rerank import Weights
+from kgdist.reranking.weights import Weights
 
 _RANDOM_DIRECTIONS = 2
 _LAMBDA_SWEEP = np.linspace(-1, 3, 81)
@@ -38,10 +40,10 @@ class Lists:
     def __init__(self, rows: Sequence[NBestRow], bleu: Bleu) -> None:
         features, counts = [], []
         for row in rows:
-            own = np.array([(one.log_prob, one.reverse_log_prob or 0.0, one.words) for one in row.hypotheses])
+            own = np.array([one.features for one in row.hypotheses])
             kept = contenders(own)
             features.append(own[kept])
-            counts.append(bleu.counts([row.hypotheses[number].text for number in kept], row.references))
+            counts.append(bleu.counts([row.hypotheses[number].said for number in kept], row.references))
         places = np.arange(max(map(len, features)))
         self._features = np.stack(
             [own[places.clip(max=len(own) - 1)].T for own in features], 1
@@ -109,16 +111,26 @@ def optimise(lists: Lists, with_reverse: bool, restarts: int, seed: int) -> tupl
 
 
 def tune(nbest: Path, config: EvaluateConfig, seed: int = 0) -> Weights:
+    """Checked lists with rows to decline are calibrated first."""
     header = read_header(nbest)
     if header.split == "test":
         raise KgdistError(f"{nbest} holds the test split; tune on lists made with --split dev")
-    if not (rows := [row for row in read_rows(nbest) if row.references]):
+    rows = list(read_rows(nbest))
+    if not any(row.references for row in rows):
         raise KgdistError(f"no row of {nbest} has a reference to tune against")
-    fallback = [Hypothesis(header.decode.fallback, 0.0, 0)]
-    rows = [replace(row, hypotheses=fallback) if row.declined else row for row in rows]
+    chooser = Chooser(Weights(gamma=header.decode.length_bonus), header.decode.fallback, header.language)
+    if header.decode.check and (config.max_wrong or can_calibrate(rows)):
+        weights = replace(calibrate(rows, chooser, config.max_wrong, seed), checker=header.decode.checker)
+        chooser = Chooser(weights, chooser.fallback, chooser.language)
+    rows = [
+        replace(row, hypotheses=chooser.candidates(row) or [Hypothesis(chooser.reply(row).reply, 0.0, 0)])
+        for row in rows
+        if row.references
+    ]
     bleu = Bleu(config.tokenizer, [row.references for row in rows])
     score, (lambda_, gamma) = optimise(Lists(rows, bleu), bool(header.reverse), config.restarts, seed)
-    return Weights(
+    return replace(
+        chooser.weights,
         lambda_=float(lambda_),
         gamma=float(gamma),
         bleu=score,

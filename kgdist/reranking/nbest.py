@@ -10,8 +10,9 @@ from kgdist.compression import decompressed
 from kgdist.config import Config, DecodeConfig
 from kgdist.errors import KgdistError
 from kgdist.formats import Versioned, decode_versioned
-from kgdist.records import Name
+from kgdist.records import Name, Origin
 from kgdist.settings import as_tree, continued
+from kgdist.text import count_words
 
 LAYOUT = {"batch_size": 0, "part_size": 1}  # settings that do not change the lists, as a header has them
 
@@ -21,16 +22,51 @@ class Hypothesis(msgspec.Struct, omit_defaults=True, gc=False):
     log_prob: float  # log P(R | S, F)
     words: int
     reverse_log_prob: float | None = None  # log P(S | R)
+    support: float | None = None  # by the facts, from 0 to 1
+    shortened: str = ""  # what is left of it, if the check found that it repeats itself
+    cut_short: bool = False  # by the search's limit on its length
+
+    @property
+    def said(self) -> str:
+        return self.shortened or self.text
+
+    @property
+    def features(self) -> tuple[float, float, int]:
+        """The paper's three. Words that are taken back earn nothing."""
+        return (
+            self.log_prob,
+            self.reverse_log_prob or 0.0,
+            count_words(self.shortened) if self.shortened else self.words,
+        )
 
 
-class NBestRow(msgspec.Struct):
+class Evidence(msgspec.Struct):
+    """Of whether a row's facts answer its question."""
+
+    signs: dict[str, float] = {}  # none, if nothing could
+    facts: list[int] = []  # the places of those that may, the best first
+    quote: str = ""  # from the best
+    act: str = "question"  # or `chat`, `greeting`, `thanks` or `goodbye`
+
+    @property
+    def is_entry(self) -> bool:
+        return "entry" in self.signs or "spelt_entry" in self.signs
+
+
+class NBestRow(msgspec.Struct, omit_defaults=True):
     id: Name
     context: list[str]
     references: list[str]
     entities: list[str]
     facts: list[str]
     hypotheses: list[Hypothesis]
-    declined: bool = False  # its reply is then `decode.fallback`, whatever the hypotheses
+    declined: bool = msgspec.field(default_factory=bool)  # the model would rather not answer
+    evidence: Evidence | None = None  # None if the list is not checked
+    fact_entities: list[str] = []  # these five are a grounded `Conversation`'s
+    origins: list[Origin] = []
+    question: str | None = None
+    gold_facts: list[str] = []
+    answerable: bool | None = None
 
 
 class Header(Versioned, kw_only=True):
@@ -47,6 +83,7 @@ class Header(Versioned, kw_only=True):
     seed: int
     decode: DecodeConfig
     reverse: str = ""
+    language: str = "english"  # of the facts
     recipes: list[str] | None = None  # the built-in ones that were named
 
 
@@ -81,6 +118,9 @@ def parse_row(line: bytes, where: str) -> NBestRow:
         raise KgdistError(f"{where} is damaged: {error}") from None
     if not row.hypotheses:
         raise KgdistError(f"{where} has no hypotheses")
+    sizes, places = {len(row.facts), 0}, row.evidence.facts if row.evidence else []
+    if not {len(row.origins), len(row.fact_entities)} <= sizes or not set(places) <= set(range(len(row.facts))):
+        raise KgdistError(f"{where} is damaged: its `facts` do not match its `origins`, `fact_entities` or `evidence`")
     return row
 
 

@@ -6,12 +6,11 @@ import msgspec
 from msgspec.structs import replace
 
 from kgdist import files
-from kgdist.cluster.parts import Parts
+from kgdist.cluster.parts import PartedFile
 from kgdist.compression import read_bytes
 from kgdist.errors import KgdistError
 from kgdist.formats import Versioned
 from kgdist.outputs import Output
-from kgdist.progress import notice
 from kgdist.records import Conversation, Reply
 from kgdist.serving.responder import ROWS_AT_ONCE, Responder
 
@@ -21,6 +20,21 @@ class Job(Versioned, kw_only=True):
     version: int = 1
     responder: str  # fingerprints
     rows: str
+
+
+class _RepliesFile(PartedFile):
+    def continues(self) -> bool:
+        is_same = self.parts.record.read_bytes() == files.json_lines([self.header])
+        if not (is_same or self.output.overwrite) and any(self.parts.folder.glob("[0-9]*.jsonl")):
+            raise KgdistError(
+                f"{self.parts.folder} holds the unfinished work of another model, input, facts or settings; "
+                "choose another --out, or pass --overwrite"
+            )
+        return is_same
+
+    def content(self) -> Iterator[bytes]:
+        self.output.check(whole := b"".join(super().content()))
+        yield whole
 
 
 def answer_file(responder: Responder, rows: Sequence[Conversation], output: Output) -> list[Reply]:
@@ -40,26 +54,6 @@ def answer_file(responder: Responder, rows: Sequence[Conversation], output: Outp
                     output.require_replaceable()
                 yield reply
 
-    parts, job = (
-        Parts(output.path, len(rows), ROWS_AT_ONCE),
-        Job(responder=responder.fingerprint, rows=files.fingerprint(rows)),
-    )
-    parts.require_own()
-    with files.locked(parts.folder, wait=True):
-        if parts.has_any and parts.record.read_bytes() != files.json_lines([job]) and not output.overwrite:
-            raise KgdistError(
-                f"{parts.folder} holds the unfinished work of another model, input, facts or settings; "
-                "choose another --out, or pass --overwrite"
-            )
-        parts.begin(job)
-        missing = parts.missing(parts.spans)
-        if len(missing) < len(parts.spans):
-            notice(f"continuing: {len(missing)} of {len(parts.spans)} parts of {output.path} are left")
-        try:
-            parts.make(missing, work)
-        finally:
-            if not parts.has_any:
-                parts.remove()
-        output.write(content := b"".join(line for span in parts.spans for line in parts.lines(span)))
-        parts.remove()
-    return msgspec.json.Decoder(Reply).decode_lines(content)
+    job = Job(responder=responder.fingerprint, rows=files.fingerprint(rows))
+    _RepliesFile(output, job, len(rows), ROWS_AT_ONCE).make(work, alone=True)
+    return msgspec.json.Decoder(Reply).decode_lines(read_bytes(output.path))

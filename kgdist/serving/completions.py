@@ -110,7 +110,8 @@ class Completion:
         read, said = responder.prompt_tokens(reply), responder.count_tokens(self._text)
         self._usage = {"prompt_tokens": read, "completion_tokens": said, "total_tokens": read + said}
         self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._grounds = {"facts": reply.facts, "entities": reply.entities, "declined": reply.declined}
+        self._grounds: dict[str, Any] = {"facts": reply.facts, "entities": reply.entities, "declined": reply.declined}
+        self._grounds["citations"] = reply.citations
 
     def whole(self) -> dict[str, Any]:
         choice = {"index": 0, "message": {"role": "assistant", "content": self._text}, "finish_reason": self._reason}

@@ -14,15 +14,31 @@ from kgdist.data.dataset import Dataset
 from kgdist.data.examples import Examples, encode_rows
 from kgdist.decoding.search import Searcher
 from kgdist.errors import KgdistError
+from kgdist.evaluation.bootstrap import spread
 from kgdist.evaluation.metrics import measure
 from kgdist.models.card import ModelCard
 from kgdist.models.protocol import Model
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation, Reply
+from kgdist.reranking.checking import Checker
+from kgdist.reranking.choice import Chooser, listed, with_hypotheses
+from kgdist.reranking.weights import Weights
 
 _SAMPLES = 4
 _USUAL_DECODE_ROWS = 200
-_LOGGED = ("bleu", "knowledge_f1", "faithfulness", "number_recall", "number_precision", "declined", "length")
+_LOGGED = (
+    "accuracy",
+    "wrong",
+    "true_declines",
+    "false_declines",
+    "bleu",
+    "knowledge_f1",
+    "faithfulness",
+    "number_recall",
+    "number_precision",
+    "declined",
+    "length",
+)
 _GREEDY = DecodeConfig(method="greedy", precision="fp32")
 
 
@@ -48,23 +64,16 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         model.train()
 
 
-def _spread(rows: list[Conversation], count: int) -> list[Conversation]:
-    return rows[:: max(1, len(rows) // max(count, 1))][:count]
-
-
-def _reply(row: Conversation, text: str, declined: bool = False) -> Reply:
-    facts, references = row.facts or [], row.all_references
-    return Reply(id="", context=row.context, reply=text, facts=facts, declined=declined, references=references)
-
-
-def _figures(replies: list[Reply]) -> dict[str, float]:
-    values = measure(replies, EvaluateConfig(resamples=0)).values if replies else {}
+def _figures(replies: list[Reply], language: str) -> dict[str, float]:
+    values = measure(replies, EvaluateConfig(resamples=0), language=language, overlaps=False).values if replies else {}
     return {name: values[name] for name in _LOGGED if name in values}
 
 
-def _require_figure(name: str, rows: list[Conversation]) -> None:
+def _require_figure(name: str, rows: list[Conversation], language: str) -> None:
     """If even the dev responses cannot be scored by it, no step could be told from another."""
-    if name != "perplexity" and name not in _figures([_reply(row, row.response or "") for row in rows]):
+    chooser = Chooser(Weights(), "", language)
+    people = [replace(chooser.reply(listed(row)), reply=row.response or "", declined=False) for row in rows]
+    if name != "perplexity" and name not in _figures(people, language):
         raise KgdistError(f"train.best_by is {name}, but the dev rows lack the responses, facts or numbers for it")
 
 
@@ -74,13 +83,12 @@ class Validator:
         self._shares: dict[str, Examples] = {}
         self._shown: list[Conversation] = []
         self._decoded: list[Conversation] = []
-        decode_rows = config.train.decode_rows or _USUAL_DECODE_ROWS * (config.train.best_by != "perplexity")
+        self._greedy = replace(_GREEDY, check=config.decode.check, checker=config.decode.checker)
+        self._language = dataset.manifest.knowledge.language
         for mix in variant.mix:
-            rows = (
-                [row for row in dataset.rows(mix.corpus, "dev") if row.response]
-                if dataset.has(mix.corpus, "dev")
-                else []
-            )
+            dev = dataset.rows(mix.corpus, "dev") if dataset.has(mix.corpus, "dev") else []
+            dev = [row for row in dev if row.response or row.answerable is False]
+            rows = [row for row in dev if row.answerable is not False]
             examples = encode_rows(rows, self._tokenizer)
             if size := examples.task_size(mix.task):
                 chosen = np.random.default_rng(config.seed).permutation(size)[: config.train.validation_rows]
@@ -88,9 +96,11 @@ class Validator:
                 self._shares[mix.stream] = examples.for_task(mix.task, mine, config.model.reverse_target)
             if mix.stream == variant.stop_on:
                 if mix.task == "reverse":
-                    rows = [Conversation([row.response or ""], " ".join(row.context[-1:])) for row in rows]
-                self._shown, self._decoded = _spread(rows, _SAMPLES), _spread(rows, decode_rows)
-        _require_figure(config.train.best_by, self._decoded)
+                    dev = rows = [Conversation([row.response or ""], " ".join(row.context[-1:])) for row in rows]
+                is_wanted = config.train.best_by != "perplexity" or len(rows) < len(dev)
+                self._decoded = spread(dev, config.train.decode_rows or _USUAL_DECODE_ROWS * is_wanted)
+                self._shown = spread(rows, _SAMPLES)
+        _require_figure(config.train.best_by, self._decoded, self._language)
 
     def losses(self, model: Model) -> dict[str, DevLoss]:
         """By stream; those without dev rows are absent. All ranks call this together."""
@@ -107,12 +117,14 @@ class Validator:
         """Of greedy replies to some dev rows, if that is asked for. All ranks call this together."""
         if not self._decoded:
             return {}
-        mine, config = self._decoded[self._group.me.rank :: self._group.me.size], card.decoding(_GREEDY)
+        mine, config = self._decoded[self._group.me.rank :: self._group.me.size], card.decoding(self._greedy)
         with _evaluating(model):
-            found = [best for best, *_ in Searcher(model, self._tokenizer, config).search(mine)]
-        declines = [best.declining > config.decline_above for best in found]
-        own = [_reply(row, config.fallback if no else best.text, no) for row, best, no in zip(mine, found, declines)]
-        return _figures([reply for replies in self._group.gather(own) for reply in replies])
+            searcher = Searcher(model, self._tokenizer, config)
+            lists = [with_hypotheses(listed(row), own, searcher) for row, own in zip(mine, searcher.search(mine))]
+        if config.check:
+            lists = Checker(config.checker, self._language, str(self._group.device))(lists)
+        own = list(map(Chooser(Weights(), config.fallback, self._language).reply, lists))
+        return _figures([reply for replies in self._group.gather(own) for reply in replies], self._language)
 
     def samples(self, model: Model) -> list[Sample]:
         if not self._shown:

@@ -94,6 +94,7 @@ def test_the_demo_ends_with_the_tables_and_a_second_call_redoes_nothing(tmp_path
         "missing-facts",
         "constant",
         "top-fact",
+        "quotes",
     ]
     assert "Synthetic" in printed
     assert printed.strip() == (out / "tables.md").read_text().strip()

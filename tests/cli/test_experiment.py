@@ -43,7 +43,7 @@ def test_the_tables_give_the_mean_and_spread_of_the_seeds_own_figures(out, capsy
 def test_the_report_opens_with_its_findings_and_explains_itself(out, toy):
     page = html.unescape((out / "report.html").read_text())
     assert page.index("comes closest to what people replied") < page.index("The systems") < page.index("Table 1")
-    assert all(meaning in page for name, (_, meaning) in COLUMNS.items() if name != "entailment")
+    assert all(meaning in page for _, meaning in COLUMNS.values())
     first = page.split('<table class="example">')[1]
     own, wrong = (
         first.split(f"<th>{title}</th>")[1].split("</tr>")[0] for title in ("MTASK-R", "MTASK-R, wrong facts")

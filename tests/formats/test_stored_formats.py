@@ -18,8 +18,9 @@ from kgdist.formats import completed, decode_versioned, read_versioned, upgraded
 from kgdist.inputs.readers import read_replies
 from kgdist.models.card import ModelCard, read_card
 from kgdist.models.storage import load_tensors
+from kgdist.reranking.choice import rerank
 from kgdist.reranking.nbest import Header, read_rows
-from kgdist.reranking.rerank import read_weights, rerank
+from kgdist.reranking.weights import read_weights
 from kgdist.settings import as_tree, continued, flatten, load_config
 from kgdist.training.run.checkpoints import Progress
 from kgdist.training.run.folder import CHANGEABLE, RunRecord, stored_settings

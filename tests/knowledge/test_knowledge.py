@@ -8,12 +8,13 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from kgdist.config import KnowledgeConfig
 from kgdist.errors import KgdistError
 from kgdist.knowledge import dense, sparse
-from kgdist.knowledge.grounding import Grounder, Subjects
+from kgdist.knowledge.grounding import Grounder
 from kgdist.knowledge.index import FactIndex
 from kgdist.knowledge.informativeness import Informativeness
 from kgdist.knowledge.ordinary import ordinary_words
 from kgdist.knowledge.pieces import cut_to_fit
 from kgdist.knowledge.store import build_store
+from kgdist.knowledge.subjects import Subjects
 from kgdist.records import MAX_FACTS_PER_ENTITY, Conversation, Fact
 from kgdist.text import numbers, sentences
 

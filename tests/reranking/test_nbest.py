@@ -18,10 +18,11 @@ from kgdist.files import json_lines
 from kgdist.models.export import load_export
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation
+from kgdist.reranking.choice import rerank
 from kgdist.reranking.generation import generate, rescore
 from kgdist.reranking.mert import Lists, tune
 from kgdist.reranking.nbest import Header, Hypothesis, NBestRow, read_rows
-from kgdist.reranking.rerank import Weights, rerank
+from kgdist.reranking.weights import Weights
 from kgdist.settings import build_config
 from tests import helpers
 from tests.drill import drill_generate
@@ -63,7 +64,7 @@ def random_lists(seed, rows=12):
 
 def real_bleu(rows, weights):
     return sacrebleu.corpus_bleu(
-        [weights.choose(row).text for row in rows], [[row.references[0] for row in rows]]
+        [weights.best(row.hypotheses).text for row in rows], [[row.references[0] for row in rows]]
     ).score
 
 

@@ -15,9 +15,11 @@ from hypothesis import strategies as st
 from kgdist import text
 from kgdist.config import KnowledgeConfig, TokenizerConfig
 from kgdist.data.trained_tokenizer import train_tokenizer
-from kgdist.knowledge.grounding import Grounder, Subjects
+from kgdist.knowledge.grounding import Grounder
 from kgdist.knowledge.index import FactIndex
+from kgdist.knowledge.pieces import cut_to_fit
 from kgdist.knowledge.store import build_store
+from kgdist.knowledge.subjects import Subjects
 from kgdist.knowledge.words import keys_of
 from kgdist.records import Conversation, Fact
 
@@ -94,8 +96,13 @@ def test_patterns_normalisation_and_tokenizers_are_linear_too(unit):
 
     steps = [keys_of, text.terms, text.sentences, text.numbers, text.count_words, text.character_ends]
     steps += [tokenizer(kind).pack for kind in ("word", "bpe", "unigram")]
+    steps += [functools.partial(cut_to_fit, fits=tokenizer(kind).fits_fact) for kind in ("word", "bpe")]
     for step in (*steps, lambda said: ground(Conversation([said]))()):
         assert any(seconds(step, 32_000 + n) < 64 * seconds(step, 2_000 + n) + 0.02 for n in (0, 10, 20)), step
+
+
+def test_a_letter_with_too_many_marks_is_cut_into_full_pieces():
+    assert list(map(len, cut_to_fit("a" + MARKS[0] * 50, lambda piece: len(piece) <= 40))) == [40, 40, 21]
 
 
 @given(st.lists(st.sampled_from([*MARKS, "a", "\u1100", "\u1161", "\u0cc6", "\u0cd5", "ᾂ"]), max_size=8))

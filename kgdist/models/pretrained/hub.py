@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kgdist.config import TokenizerConfig
 from kgdist.data.backbone_tokenizer import BackboneTokenizer, StoredBackbone
 from kgdist.files import json_document
-from kgdist.models.loading import NO_CODE, SAFE_WEIGHTS, loading
+from kgdist.knowledge.hub import NO_CODE, SAFE_WEIGHTS, loading
 
 
 def load_tokenizer(name: str, config: TokenizerConfig) -> BackboneTokenizer:

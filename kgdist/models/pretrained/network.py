@@ -155,6 +155,9 @@ class PretrainedModel(Model):
         bias[[PAD, BOS, SEP, SPECIALS + stored.end, unknown]] = -torch.inf
         return weight, bias
 
+    def prompt_tokens(self, examples: Examples) -> int:
+        return len(self._prompter(examples, self.reads_facts).values)
+
     def start_decoding(self, examples: Examples) -> BackboneDecoder:
         prompts, encoded = self._prompter(examples, self.reads_facts), None
         if self.backbone.is_causal:

@@ -21,7 +21,7 @@ _OTHERS = (
     r"|model/(kgdist|generation_config|tokenizer|tokenizer_config)\.json"
 )
 _OWN_FILES = (CHECKPOINT, _DAMAGED, _WEIGHTS, EVENTS, _OTHERS)
-_EXPORTED = ("length_bonus", "max_length")  # the settings of `decode` that an export keeps
+_DECODING = ("length_bonus", "max_length", "check", "checker")  # what an export keeps, and validation reads
 _FOLDERS = ("checkpoints", "model", "tensorboard")
 # These say how long to train, how to lay out a batch, and what to write on the way; not what a step computes.
 CHANGEABLE = (
@@ -85,7 +85,7 @@ def stored_settings(folder: Path) -> dict[str, Any] | None:
     return {key: fixed[key] for key in ("seed", "model", "variant")} | {
         "variants": {fixed["variant"]: fixed["variants"]["chosen"]},
         "train": lengths | fixed["train"],
-        "decode": {key: value for key, value in written.get("decode", {}).items() if key in _EXPORTED},
+        "decode": {key: value for key, value in written.get("decode", {}).items() if key in _DECODING},
         "recipes": as_tree(record)["recipes"],
     }
 

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
+from kgdist.cluster.identity import identify
 from kgdist.errors import KgdistError, first_line
 
 NO_CODE: dict[str, Any] = {"trust_remote_code": False}
@@ -28,3 +30,10 @@ def loading(key: str, name: str | Path) -> Iterator[None]:
         raise KgdistError(f"{key}: cannot load {name} ({cause or first_line(error)})") from None
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def helper_device(wanted: str) -> str:
+    """Where a small model runs. `auto` is this task's GPU, which tasks may share, or else the CPU."""
+    if wanted != "auto":
+        return wanted
+    return f"cuda:{identify().local_rank % torch.cuda.device_count()}" if torch.cuda.is_available() else "cpu"

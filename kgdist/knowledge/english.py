@@ -1,0 +1,127 @@
+"""The English words by which a turn and a reply are read. For another language, only question marks count."""
+
+import re
+
+
+def _any_of(words: str) -> str:
+    return "|".join(word.replace("_", " ") for word in words.split())
+
+
+# Words that name one matter. The first of a line stands for them all.
+SYNONYMS = """
+phone telephone call contact reach digits ring cell mobile
+address located location situated street directions
+cost price priced pricing pricey expensive inexpensive cheap affordable charge fee rent rental pay budget costly free
+rating rated score rank
+wifi wi fi internet wireless
+alcohol alcoholic liquor booze drinks beer wine cocktails
+food cuisine dishes menu meals
+kids child children kid family
+pets dog cat animals
+entry entrance admission enter ticket
+laundry washer dryer washing
+furnished furniture unfurnished
+outdoor outside outdoors patio terrace
+vegetarian veggie
+bathroom bath restroom
+bedroom bed
+music band
+specialty specialize specialise speciality specialist
+open opening hours close closing
+shipping delivery deliver ship postage
+repair fix mend
+return refund
+"""
+# What a question that has no other content asks for.
+ASKED_BY = {"where": "address", "how much": "cost", "when": "open", "what time": "open"}
+
+# They frame a question, and say nothing of its matter.
+ASKING = """
+what's whats where's how's who's that's there's they're i'm i'd i'll i've let's would could may might shall must
+please kindly tell give know get find provide check see let say share show confirm verify like want need wonder
+wondering curious looking ask question also else well anything something whether either actually exactly exact really
+maybe perhaps possibly possible chance happen able yes yeah okay ok oh hmm sure right correct fine thanks thank sorry hi
+hello hey sounds cool perfect great good nice decent strong high low big large lot much many one kind type sort way info
+information details detail place places restaurant hotel property apartment house salon office doctor dentist therapist
+clinic attraction venue establishment spot business shop store guys available offer serve sell allow permit accept
+welcome bring take come go use play perform make include stay eat friendly average user customer total full fully direct
+line inside first already still usually considered known suitable options facilities services policy machine listed
+live range
+"""
+# A reply may use them without any fact behind it: to be polite, to act, or to say who holds a view.
+TALKING = """
+a according accordingly afraid agree ahead almost alright although another apologies apologize appear appointment assist
+based believe book booking bye can't care cancel change claim comment complain complete congratulations consider couple
+course date day depend describe diner disagree done enjoy everyone except experience fail feel felt five four found fun
+general generally glad goodbye guest hand happy help hope however indicate left love luck made majority mention mixed
+morning afternoon evening night am pm neither next note nothing opinion others overall particular past patron people
+person pleasant pleasure praise previous problem quite rather read receive regard report request reservation reserve
+rest review reviewer said schedule search seem set several shortly since soon specifically split state success
+successful successfully table think third though thought three time today tomorrow trip try two unable unanimous
+unfortunately visit visitor went whereas wish wonderful work worry
+"""
+CALENDAR = """
+january february march april may june july august september october november december
+monday tuesday wednesday thursday friday saturday sunday
+"""
+NUMBERS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+
+COURTESIES = {
+    "goodbye": re.compile(
+        r"\b(?:(?:good)?bye+|good night|see (?:you|ya)|take care|(?:that'?s|that is|that(?:'ll| will| would) be) "
+        r"(?:all|it|everything)|nothing (?:else|more)"
+        r"|have an? \w+ (?:day|one|night|evening|weekend)|i'?m (?:all set|done))\b"
+    ),
+    "thanks": re.compile(r"\b(?:thanks?|thanku|thankyou|thx|thnx|ty|cheers|appreciated?|grateful)\b"),
+    "greeting": re.compile(
+        r"\b(?:hi+|hel+o+|hey+|hiya|howdy|greetings|good (?:morning|afternoon|evening|day)|how are you|how'?s it going"
+        r"|what'?s up|nice to meet you)\b"
+    ),
+}
+POLITE = """
+awesome brilliant bunch cheers excellent fantastic friend help helpful helped later lovely madam million nope sir super
+today ton useful going meet weekend assistance pleasure problem glad happy enjoy day visit trip meal worries anytime
+"""
+
+_WH = _any_of("what what's whats where where's when who who's whom whose which why how how's")
+_AUXILIARY = _any_of("is are was were do does did can could will would should has have may isn't aren't doesn't don't")
+_ORDER = _any_of("tell give show list explain describe write translate name define find check provide get send")
+ASKS = re.compile(
+    rf"(?:^|[,;] |\b(?:and|also|please|but|so|then|okay|ok|yes|first) )(?:(?:{_WH})\b(?! an? )|(?:{_ORDER})\b"
+    rf"|(?:{_AUXILIARY}) (?:i|you|u|we|it|they|he|she|there|the|this|that|their|\w+ \w+ \w+)\b(?<!have a good day))"
+    r"|\b(?:need|want|like|love|require)(?: \w+)? (?:to (?:know|find out|learn|get)|the|their|its|his|her|info\w*)\b"
+    r"|\b(?:wonder\w*|curious|let me know)\b|\b(?:number|address)\W+please\b"
+)
+# Questions that no fact could answer: a request to act, or a question to the speaker.
+CHATS = re.compile(
+    r"(?:^|\b(?:you|please|to|and|also|i|we|let's) )(?:please |also |help me )?"
+    r"(?:book|reserve|schedule|arrange|(?:make|get|set up) (?:me )?(?:an?|the|it) ?(?:reservation|appointment|booking|"
+    r"table|for|at))\b"
+    r"|\b(?:(?:do|did|don't|would) (?:you|u) (?:\w+ )?(?:like|love|enjoy|think|prefer|believe|agree|watch|follow|play"
+    r"|listen|read|remember|feel)|did (?:you|u) (?:know|hear|see|ever)|have (?:you|u) (?:ever|seen|heard|been|read)"
+    r"|(?:are|r) (?:you|u) (?:an? |into |familiar|interested|real\b|there\b)|your (?:favou?rite|opinion|thoughts|name)"
+    r"|(?:how|what) about (?:you|yourself)|who are you|isn'?t (?:it|that)|can you (?:believe|imagine)|and you)"
+)
+SPEAKS = re.compile(rf"\b(?:i|i'\w+|me|my|we|our|you|your|it|it's|that|that's|this|they|he|she|{_AUXILIARY})\b")
+POINTS_BACK = re.compile(
+    r"\b(?:it|its|it's|that|they|them|their|theirs|these|those|this|he|she|him|his|her|ones?)\b|\bthere\W*$"
+    r"|^\W*(?:and|but|also|what about|how about|what if|what else)\b"
+)
+SEARCHES = re.compile(
+    r"\b(?:which|any|anywhere|somewhere|find|recommend\w*|suggest\w*|looking|who|where can|is there an?|are there)\b"
+)
+NEGATES = re.compile(r"\b(?:not?|never|none|without|cannot|unfurnished)\b|n't\b")
+YES_OR_NO = re.compile(r"\W*(?:(yes|yeah|yep|indeed)|no|nope)\b")
+
+# Where a question names what it is about. The name may be in lower case only where nothing else would fit.
+_CAPITALISED = r"[A-Z][\w'’-]*(?:(?: (?:of|the|de|la|&))? [A-Z][\w'’-]*){0,7}"
+_NO_NAME = _any_of(
+    "a an the this that these those their its my your his her our it they he she you i we them him there"
+)
+_LOWER = rf"(?!(?:{_NO_NAME}|anyone|anybody|any|either|each|both)\b)[a-z][\w'’-]*(?: [a-z][\w'’-]*){{0,2}}?"
+NAMES = re.compile(
+    rf"\b(?i:of|at|about|for|does|is|has|called|try|call|contact|reach|know if|whether) (?:the )?({_CAPITALISED})"
+    rf"|(?<=[a-z] )({_CAPITALISED})(?<=['’]s)\b"
+    rf"|\b(?:number|address|rating|hours|location) (?:of|for) ({_LOWER})\W*$"
+    rf"|\b(?i:does) ({_LOWER}) (?:have|offer|serve|provide|allow)\b"
+)

@@ -1,0 +1,115 @@
+"""Whether a row's facts support a reply, and which of them do. It goes by words, and needs no model."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kgdist.knowledge import english
+from kgdist.knowledge.turns import Reader, clauses, is_question, plain
+from kgdist.knowledge.words import visible
+from kgdist.text import numbers, sentences
+
+_IN_GROUPS = re.compile(r"\d(?:[ ().-]{0,2}\d){6,20}+(?![a-z])")  # as a phone number is
+_NAME = re.compile(r"(?<=[a-z,] )[A-Z][\w'’]+")
+_LONGEST_PLAIN_FACT = 8  # matters. A longer one may well say both "is" and "is not".
+_MOST_CITED = 3
+
+
+def _values(text: str) -> set[str]:
+    """$1,200.00 and 1200 are one."""
+    return {re.sub(r"\.0+$|,(?=\d{3})", "", number) for number in numbers(_IN_GROUPS.sub(" ", text))}
+
+
+def _long_numbers(text: str) -> list[str]:
+    return [re.sub(r"\D", "", found) for found in _IN_GROUPS.findall(text)]
+
+
+def _negates(text: str) -> bool:
+    return english.NEGATES.search(plain(text)) is not None
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str
+    support: float  # the share of its matters that are in the facts; 0 if it makes something up, or turns a fact round
+    facts: list[int]  # those that it rests on
+
+
+class Grounds:
+    def __init__(self, facts: Sequence[str], names: Sequence[str], context: Sequence[str], reader: Reader) -> None:
+        """`names` are those of the entities that the facts are about."""
+        self._facts, self._reader, self._question = facts, reader, "".join(context[-1:])
+        self._matters, self._values = list(map(reader.told, facts)), list(map(_values, facts))
+        self._long_numbers = list(map(_long_numbers, facts))
+        self._names, said = reader.matters(" ".join(names)), " ".join(context)
+        self._named = self._names.union(reader.matters(said), *self._matters)
+        self._told, self._said = _values(" ".join(names)).union(*self._values), _values(said)
+
+    def _holding(self, number: str) -> list[int]:
+        """A phone number may be said without its country's code."""
+        return [place for place, own in enumerate(self._long_numbers) if any(one.endswith(number) for one in own)]
+
+    def makes_up(self, text: str, strictly: bool = True) -> bool:
+        """Whether it has a number or a name from nowhere. Unless `strictly`, small numbers are let through."""
+        values = _values(text) - self._told - (set() if strictly else self._said)
+        names = self._reader.claimed(" ".join(_NAME.findall(visible(text)))) if self._reader.is_english else set()
+        return (
+            any(strictly or (len(value) > 2 and ":" not in value) for value in values)
+            or not all(map(self._holding, _long_numbers(text)))
+            or not names <= self._named
+        )
+
+    def _turns_round(self, clause: str) -> bool:
+        """Whether each plain fact on the clause's matter says the opposite, or gives another number."""
+        if not (claimed := self._reader.claimed(clause) - self._names):
+            return False
+        places = [place for place, own in enumerate(self._matters) if claimed <= own]
+        spelt = {str(n) for n, word in enumerate(english.NUMBERS, 1) if word in plain(clause).split()}
+        values = _values(clause) or spelt
+        return bool(places) and all(
+            len(self._matters[place]) <= _LONGEST_PLAIN_FACT
+            and (
+                _negates(clause) != _negates(self._facts[place])
+                or (values and self._values[place] and values.isdisjoint(self._values[place]))
+            )
+            for place in places
+        )
+
+    def _cited(self, sentence: str, claimed: set[str]) -> list[int]:
+        """The fewest facts that hold its numbers and matters. Of those that hold as much, the one most like it."""
+        own = [matters | values for matters, values in zip(self._matters, self._values)]
+        cited = [places[0] for places in map(self._holding, _long_numbers(sentence)) if places]
+        left, whole = (claimed | _values(sentence)).difference(*(own[n] for n in cited)), self._reader.matters(sentence)
+        while len(cited) < _MOST_CITED and any(left & one for one in own):
+            cited.append(max(range(len(own)), key=lambda n: (len(left & own[n]), len(whole & own[n]), -len(own[n]))))
+            left -= own[cited[-1]]
+        return list(dict.fromkeys(cited))
+
+    def _yes_or_no(self, sentence: str, is_yes: bool) -> Statement:
+        """A bare one needs a fact that says so in the question's own words."""
+        reader = self._reader
+        asked = {term for term in reader.terms(self._question) if reader.asked(term) - self._names}
+        places = [
+            place
+            for place, fact in enumerate(self._facts)
+            if asked and asked <= reader.terms(fact) and _negates(fact) != is_yes
+        ]
+        return Statement(sentence, float(bool(places)), places[:1])
+
+    def statements(self, reply: str) -> Iterator[Statement]:
+        """Questions and courtesies are none, unless they make something up."""
+        parts = sentences(reply)
+        for sentence in parts:
+            claimed = set() if is_question(sentence) else self._reader.claimed(sentence) - self._names
+            if self.makes_up(sentence, strictly=bool(claimed)):
+                yield Statement(sentence, 0.0, [])
+            elif claimed:
+                share = len(claimed & set().union(*self._matters)) / len(claimed)
+                is_turned = any(map(self._turns_round, clauses(sentence)))
+                yield Statement(sentence, 0.0 if is_turned else share, self._cited(sentence, claimed))
+            elif not is_question(sentence) and (cited := self._cited(sentence, claimed)):
+                yield Statement(sentence, 1.0, cited)
+            elif sentence is parts[0] and (answer := english.YES_OR_NO.match(plain(sentence))):
+                statement = self._yes_or_no(sentence, bool(answer[1]))
+                if statement.facts or not any(self._reader.claimed(one) for one in parts[1:] if not is_question(one)):
+                    yield statement

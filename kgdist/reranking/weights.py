@@ -1,0 +1,110 @@
+"""How the features of a list count: in the paper's reranking score, and in the check."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kgdist.compression import read_bytes
+from kgdist.errors import KgdistError
+from kgdist.formats import Versioned, decode_versioned
+from kgdist.reranking.nbest import Evidence, Hypothesis
+
+NEVER = 1e9  # a threshold that nothing passes
+# For each kind of evidence, its constant and the weights of its signs. docs/answers.md says what they are.
+_SIGNS = {
+    "passage": (
+        1.6,
+        {
+            "score": 0.09,
+            "sentence": 0.0,
+            "alone": 0.18,
+            "closeness": 2.2,
+            "length": -0.8,
+            "heading": 0.0,
+            "stranger": -1.0,
+            "of_entry": -1.0,
+        },
+    ),
+    "subject": (2.4, {"score": 0.3, "cover": 2.0}),
+    "entry": (-5.0, {"votes": 3.0, "lead": 1.0, "spelling": 1.0, "meaning": 4.0}),
+    "spelt_entry": (-4.0, {"votes": 3.0, "lead": 1.0, "spelling": 4.0}),
+    "words": (-3.3, {"cover": 6.0, "long": -0.8}),
+}
+
+
+def _usual_signs() -> dict[str, float]:
+    named = {f"{kind}.{name}": weight for kind, (_, own) in _SIGNS.items() for name, weight in own.items()}
+    return {kind: constant for kind, (constant, _) in _SIGNS.items()} | named
+
+
+class Expected(msgspec.Struct):
+    """Shares of the rows, from 0 to 100, each answered with weights that were not fitted to it."""
+
+    rows: int
+    accuracy: float
+    wrong: float
+    answered: float
+    intervals: dict[str, tuple[float, float]]
+
+
+class Weights(Versioned, kw_only=True, forbid_unknown_fields=True):
+    format: str = "kgdist-weights"
+    version: int = 2
+    lambda_: float = msgspec.field(default=0.0, name="lambda")
+    gamma: float = 0.0
+    bleu: float | None = None  # on the lists that they were tuned on
+    bleu_signature: str = ""
+    model: str = ""  # fingerprints; weights written by hand have none, and fit any model
+    reverse: str = ""
+    checker: str = ""  # the one that the rest were fitted for
+    threshold: float = 0.0  # facts answer a question if their signs' weighted sum is above it
+    support: float = 0.35  # the least that a reply must have
+    signs: dict[str, float] = msgspec.field(default_factory=_usual_signs)
+    expected: Expected | None = None
+
+    def __post_init__(self) -> None:
+        if unknown := self.signs.keys() - _usual_signs().keys():
+            raise ValueError(f"there is no sign {min(unknown)}")
+        self.signs = _usual_signs() | self.signs
+
+    def total(self, log_prob: Any, reverse_log_prob: Any, words: Any) -> Any:
+        """log P(R | S, F) + lambda log P(S | R) + gamma |R|. Tuning and reranking share it, and so its rounding."""
+        return log_prob + self.lambda_ * reverse_log_prob + self.gamma * words
+
+    def best(self, candidates: Sequence[Hypothesis]) -> Hypothesis:
+        return max(candidates, key=lambda one: self.total(*one.features))
+
+    def sureness(self, evidence: Evidence) -> float:
+        return sum(self.signs.get(name, 0) * value for name, value in evidence.signs.items())
+
+    def answers(self, evidence: Evidence | None) -> bool:
+        return evidence is not None and bool(evidence.signs) and self.sureness(evidence) > self.threshold
+
+    def require_fit(self, model: str, reverse: str, checker: str, what: object) -> None:
+        if self.model and self.model != model:
+            raise KgdistError(
+                f"the weights were tuned for another model ({self.model}) than that of {what} ({model}); tune again"
+            )
+        if self.lambda_ and not reverse:
+            raise KgdistError(
+                f"the weights need log P(S|R), which {what} lacks; add it with `kgdist rescore` or --reverse"
+            )
+        if self.lambda_ and self.reverse and self.reverse != reverse:
+            raise KgdistError(
+                f"the weights were tuned with another reverse model ({self.reverse}) than that of {what} ({reverse})"
+            )
+        if self.checker and checker and self.checker != checker:
+            raise KgdistError(f"the weights were calibrated for decode.checker={self.checker}, and not for {checker}")
+
+
+def read_weights(path: str | Path) -> Weights:
+    """What `tune` or `calibrate` wrote, or just `{"lambda": ..., "gamma": ...}`."""
+    content = read_bytes(Path(path)).removeprefix(b"\xef\xbb\xbf")
+    if b'"format"' in content:
+        return decode_versioned(content, Weights, Path(path))
+    try:
+        return msgspec.json.decode(content, type=Weights)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise KgdistError(f"{path} is not a weights file: {error}") from None
