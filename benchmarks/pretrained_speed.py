@@ -71,7 +71,7 @@ def trainer_rate(data: Path, steps: int, warm_up: int, *pairs: str) -> float:
     import transformers
 
     from kgdist.cluster.device import choose_precision
-    from kgdist.models.pretrained.hub import load_network
+    from kgdist.models.pretrained.weights import load_network
 
     config, dataset = load_config(["pretrained"], pairs), Dataset(data)
     size, ids = config.train.batch_size, dataset.tokenizer.backbone_ids

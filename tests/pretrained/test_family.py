@@ -15,7 +15,7 @@ from kgdist.data.examples import encode_rows
 from kgdist.errors import KgdistError
 from kgdist.models.export import load_export
 from kgdist.models.families import build_model
-from kgdist.models.pretrained.hub import load_network
+from kgdist.models.pretrained.weights import load_network
 from kgdist.models.scoring import score_examples
 from kgdist.training.run.checkpoints import Checkpoints
 from tests.helpers import from_hub, kgdist, losses, read_rows, refused, run, sets, trained

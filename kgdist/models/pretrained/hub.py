@@ -1,6 +1,5 @@
-"""Backbones and their tokenizers in transformers' own files: read from the hub or a folder, and written for export."""
+"""transformers' own files: a backbone's tokenizer from the hub or a folder, and what goes beside exported weights."""
 
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,12 +9,13 @@ from msgspec.structs import replace
 from kgdist.config import TokenizerConfig
 from kgdist.data.backbone_tokenizer import BackboneTokenizer, StoredBackbone
 from kgdist.files import json_document
-from kgdist.knowledge.hub import NO_CODE, SAFE_WEIGHTS, loading
+from kgdist.knowledge.hub import NO_CODE, loading
+from kgdist.models.pretrained.architectures import read_config
 
 
 def load_tokenizer(name: str, config: TokenizerConfig) -> BackboneTokenizer:
     with loading("model.backbone", name):
-        size = transformers.AutoConfig.from_pretrained(name, **NO_CODE).get_text_config(decoder=True).vocab_size
+        size = read_config(name).get_text_config(decoder=True).vocab_size
         own = transformers.AutoTokenizer.from_pretrained(name, **NO_CODE)
         if not hasattr(own, "backend_tokenizer") or own.eos_token_id is None:
             raise ValueError("its tokenizer has no tokenizer.json form, or no token that ends a text")
@@ -30,28 +30,6 @@ def load_tokenizer(name: str, config: TokenizerConfig) -> BackboneTokenizer:
             after=whole[start + len(bare) :],
         )
     return BackboneTokenizer(msgspec.json.encode(stored), replace(config, type="backbone"))
-
-
-def load_network(name: str | Path, dropout: float = 0.0, weights: dict[str, Any] | None = None) -> Any:
-    """With `weights`, only the config is read. `dropout` replaces every rate in that."""
-    with loading("model.backbone", name):
-        config = transformers.AutoConfig.from_pretrained(name, **NO_CODE)
-        for key, value in config.to_dict().items():
-            if isinstance(value, float) and ("dropout" in key or key.endswith("pdrop")):
-                setattr(config, key, dropout)
-        kinds: Any = (
-            transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-            if config.is_encoder_decoder
-            else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        )
-        if type(config) not in kinds:
-            raise ValueError(f"a {config.model_type} model is neither an encoder-decoder nor a causal language model")
-        network, report = kinds[type(config)].from_pretrained(
-            None if weights else name, config=config, state_dict=weights, output_loading_info=True, **SAFE_WEIGHTS
-        )
-        if report["missing_keys"]:
-            raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
-    return network
 
 
 def files_for_transformers(network: Any, tokenizer: BackboneTokenizer) -> dict[str, bytes]:
