@@ -122,6 +122,7 @@ class ModelConfig(Section, frozen=True):
     reverse_target: Literal["message", "history"] = "message"
     backbone: str = ""
     lora_rank: Annotated[int, Meta(ge=0, le=1024)] = 0
+    lora_base: Literal["bf16", "fp32"] = "bf16"
 
     @property
     def vector_size(self) -> int:

@@ -36,7 +36,7 @@ NEUTRAL: dict[str, Document] = {
     },
     "holdout": {"seed": 0},
     "tokenizer": {"split_digits": False},
-    "model": {"scale_attention": False, "long_runs": False, "backbone": "", "lora_rank": 0},
+    "model": {"scale_attention": False, "long_runs": False, "backbone": "", "lora_rank": 0, "lora_base": "fp32"},
     "train": {
         "epochs": 0.0,
         "min_steps": 1,
@@ -78,7 +78,7 @@ def _data_3(manifest: Document) -> Document:
 
 
 def _run_3(record: Document) -> Document:
-    return record | {"settings": completed(record["settings"]), "recipes": None}
+    return record | {"settings": completed(record["settings"]) | {"backbone": ""}, "recipes": None}
 
 
 def _model_1(card: Document) -> Document:
@@ -97,6 +97,10 @@ def _checkpoint_2(progress: Document) -> Document:
     return progress | {"best_figure": None}
 
 
+def _checkpoint_3(progress: Document) -> Document:
+    return progress | {"parts": []}
+
+
 def _nbest_3(header: Document) -> Document:
     return completed(header) | {"recipes": None, "language": "english"}
 
@@ -105,7 +109,7 @@ def _nbest_3(header: Document) -> Document:
 _UPGRADES: dict[str, list[Callable[[Document], Document]]] = {
     "kgdist-data": [_data_1, _unchanged, _data_3],
     "kgdist-run": [_unchanged, _unchanged, _run_3],
-    "kgdist-checkpoint": [_checkpoint_1, _checkpoint_2],
+    "kgdist-checkpoint": [_checkpoint_1, _checkpoint_2, _checkpoint_3],
     "kgdist-results": [_unchanged] * 3,  # the figures that came later are null
     "kgdist-weights": [_unchanged],  # those of the check, which came later, are the usual ones
     "kgdist-model": [_model_1, _model_2],

@@ -26,7 +26,7 @@ from kgdist.files import nearest_existing
 from kgdist.models.families import is_recurrent
 from kgdist.training.batches.tasks import choose_variant
 from kgdist.training.engines.deepspeed_config import read_deepspeed_file
-from kgdist.training.run.start import new_engine, new_model
+from kgdist.training.run.start import new_engine
 
 _PACKAGES = ("torch", "deepspeed", "webdataset", "sentencepiece", "tensorboard", "mpi4py")
 _REDUCED_ELEMENTS = 4 << 20
@@ -147,9 +147,9 @@ def _step(group: Group, config: Config) -> str:
         return "steps will take the plain path; with --data, the backbone is loaded too"
     with tempfile.TemporaryDirectory() as scratch:
         dataset = Dataset(config.paths.data or toy_data(Path(scratch)))
-        model, sampler = new_model(config, dataset, choose_variant(config, dataset)[1], group.me)
         deepspeed_file = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
-        return f"steps will take {new_engine(model, sampler, group, deepspeed_file).path_note}"
+        engine, _ = new_engine(config, dataset, choose_variant(config, dataset)[1], group, deepspeed_file)
+        return f"steps will take {engine.path_note}"
 
 
 def diagnose(config: Config) -> list[Finding]:

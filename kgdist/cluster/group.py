@@ -49,18 +49,20 @@ class Group:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
+    def on_each(self, work: Callable[[], Any]) -> list[Any]:
+        """Every rank does the work, and gets all the results, or the first error."""
+        try:
+            own = work()
+        except KgdistError as error:
+            own = error
+        for outcome in (outcomes := self.gather(own)):
+            if isinstance(outcome, KgdistError):
+                raise outcome
+        return outcomes
+
     def on_leader(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work; every rank gets its result, or its error."""
-        outcome: Any = None
-        if self.leader:
-            try:
-                outcome = work()
-            except KgdistError as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, KgdistError):
-            raise outcome
-        return outcome
+        return self.on_each(work if self.leader else lambda: None)[0]
 
 
 def require_own_gpus(places: list[list[str]]) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-from torch import Tensor
 
 from kgdist.cluster import stop
 from kgdist.cluster.device import deterministic
@@ -19,6 +18,7 @@ from kgdist.errors import KgdistError, Stopped
 from kgdist.evaluation.perplexity import exp_or_inf
 from kgdist.kernels.forms import without_tf32
 from kgdist.models.card import ModelCard
+from kgdist.models.sharding import whole_shape
 from kgdist.outputs import require_writable
 from kgdist.progress import notice
 from kgdist.settings import as_tree, updated
@@ -31,7 +31,7 @@ from kgdist.training.engines.protocol import Engine, Outcome, PendingOutcome
 from kgdist.training.engines.schedule import Schedule, planned_steps, with_lengths
 from kgdist.training.run.folder import fixed_settings
 from kgdist.training.run.monitor import Monitor
-from kgdist.training.run.start import model_card, new_engine, new_model
+from kgdist.training.run.start import model_card, new_engine
 from kgdist.training.run.state import RunState
 from kgdist.training.validation import Validator
 
@@ -106,7 +106,7 @@ class Trainer:
     def run(self) -> Trained:
         progress, engine = self.progress, self.engine
         notice(f"{self.group.me}, {self.group.device.type}, {engine.precision}")
-        size = sum(parameter.numel() for parameter in engine.model.parameters())
+        size = sum(whole_shape(parameter).numel() for parameter in engine.model.parameters())
         verb = "finished at" if self._finished() else "resuming from" if progress.step else "starting at"
         self._say(f"{self.card.variant}, {size / 1e6:.1f}M parameters: {verb} step {progress.step}")
         passes = passes_per_step(self.variant, self.dataset, self.config.train.batch_size).items()
@@ -160,8 +160,9 @@ class Trainer:
         last = bool(signal) or self._finished()
         # While steps are being skipped, the last checkpoint is the last state known to be good.
         if improved or last or (self._checkpoint_due(progress.step) and not progress.skipped_in_a_row):
-            optimizer = self.engine.optimizer.tensors()
-            self.group.on_leader(lambda: self._save(optimizer, last))
+            if self.monitor:
+                progress.log_sizes = self.monitor.sizes()
+            self.state.save(last)
             self._saved_at = progress.seconds
         if signal and not self._finished():
             raise Stopped(signal, f"step {progress.step} is saved")
@@ -185,14 +186,12 @@ class Trainer:
 
     def _validate(self, scheduled: bool) -> bool:
         """Whether this is the best model so far. Without dev rows, the latest always is."""
-        progress, losses = self.progress, self.validator.losses(self.engine.model)
+        progress, losses = self.progress, self.validator.losses(self.engine)
         if not all(math.isfinite(result.loss) for result in losses.values()):
             raise self._diverged("the dev loss is not finite")
-        figures = self.validator.figures(self.engine.model, self.card)
+        figures, samples = self.validator.figures(self.engine, self.card), self.validator.samples(self.engine)
         if self.monitor:
-            self.monitor.validation(
-                progress, losses, {self.variant.stop_on: figures}, self.validator.samples(self.engine.model)
-            )
+            self.monitor.validation(progress, losses, {self.variant.stop_on: figures}, samples)
         watched, figure = losses.get(self.variant.stop_on), figures.get(self.config.train.best_by)
         if watched and not progress.improves(watched.loss, figure):
             progress.stale_validations += scheduled
@@ -202,13 +201,6 @@ class Trainer:
         progress.best_step, progress.stale_validations = progress.step, 0
         progress.best_loss, progress.best_figure = watched.loss if watched else None, figure
         return True
-
-    def _save(self, optimizer: dict[str, Tensor], last: bool) -> None:
-        assert self.monitor
-        progress, state = self.progress, self.state
-        progress.log_sizes = self.monitor.sizes()
-        export = state.export if progress.best_step == progress.step else None
-        state.checkpoints.save(self.engine, optimizer, progress, export, last)
 
 
 def build_trainer(config: Config, group: Group, stack: contextlib.ExitStack) -> Trainer:
@@ -221,9 +213,8 @@ def build_trainer(config: Config, group: Group, stack: contextlib.ExitStack) -> 
     deepspeed_file = read_deepspeed_file(config.paths.deepspeed_config, group.me.size)
 
     validator = Validator(dataset, variant, config, group)
-    model, sampler = new_model(config, dataset, variant, group.me)
-    card = model_card(config, dataset, name, variant, model, sampler.streams)
-    engine = new_engine(model, sampler, group, deepspeed_file)
+    engine, sampler = new_engine(config, dataset, variant, group, deepspeed_file)
+    card = model_card(config, dataset, name, variant, engine.model, sampler.streams)
 
     data, scheduler = dataset.manifest.fingerprint, deepspeed_file.passed_on.get("scheduler")
     settings = fixed_settings(config, name, variant, data=data, init_from="", scheduler=scheduler)

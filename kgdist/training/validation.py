@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
-from torch import nn
 
 from kgdist.cluster.group import Group
 from kgdist.config import Config, DecodeConfig, EvaluateConfig, Variant
@@ -23,6 +22,7 @@ from kgdist.records import Conversation, Reply
 from kgdist.reranking.checking import Checker
 from kgdist.reranking.choice import Chooser, listed, with_hypotheses
 from kgdist.reranking.weights import Weights
+from kgdist.training.engines.protocol import Engine
 
 _SAMPLES = 4
 _USUAL_DECODE_ROWS = 200
@@ -56,12 +56,13 @@ class Sample:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    model.eval()
+def _evaluating(engine: Engine) -> Iterator[Model]:
+    """All ranks enter together, each with any amount of work, and exchange their results afterwards."""
     try:
-        yield
+        with engine.gathering():
+            yield engine.model.eval()
     finally:
-        model.train()
+        engine.model.train()
 
 
 def _figures(replies: list[Reply], language: str) -> dict[str, float]:
@@ -102,23 +103,22 @@ class Validator:
                 self._shown = spread(rows, _SAMPLES)
         _require_figure(config.train.best_by, self._decoded, self._language)
 
-    def losses(self, model: Model) -> dict[str, DevLoss]:
+    def losses(self, engine: Engine) -> dict[str, DevLoss]:
         """By stream; those without dev rows are absent. All ranks call this together."""
         results = {}
-        with _evaluating(model):
-            for stream, share in self._shares.items():
-                total, tokens = self._group.sum(
-                    -float(score_examples(model, share).sum()), len(share.target.values) + len(share)
-                )
-                results[stream] = DevLoss(total / tokens, round(tokens))
+        for stream, share in self._shares.items():
+            with _evaluating(engine) as model:
+                own = -float(score_examples(model, share).sum())
+            total, tokens = self._group.sum(own, len(share.target.values) + len(share))
+            results[stream] = DevLoss(total / tokens, round(tokens))
         return results
 
-    def figures(self, model: Model, card: ModelCard) -> dict[str, float]:
+    def figures(self, engine: Engine, card: ModelCard) -> dict[str, float]:
         """Of greedy replies to some dev rows, if that is asked for. All ranks call this together."""
         if not self._decoded:
             return {}
         mine, config = self._decoded[self._group.me.rank :: self._group.me.size], card.decoding(self._greedy)
-        with _evaluating(model):
+        with _evaluating(engine) as model:
             searcher = Searcher(model, self._tokenizer, config)
             lists = [with_hypotheses(listed(row), own, searcher) for row, own in zip(mine, searcher.search(mine))]
         if config.check:
@@ -126,10 +126,11 @@ class Validator:
         own = list(map(Chooser(Weights(), config.fallback, self._language).reply, lists))
         return _figures([reply for replies in self._group.gather(own) for reply in replies], self._language)
 
-    def samples(self, model: Model) -> list[Sample]:
-        if not self._shown:
-            return []
-        with _evaluating(model):
+    def samples(self, engine: Engine) -> list[Sample]:
+        """Rank 0 makes them. All ranks call this together."""
+        with _evaluating(engine) as model:
+            if not (self._shown and self._group.leader):
+                return []
             found = list(Searcher(model, self._tokenizer, _GREEDY).search(self._shown))
             answered = [replace(row, response=best[0].text) for row, best in zip(self._shown, found)]
             weights = model.fact_weights(encode_rows(answered, self._tokenizer))

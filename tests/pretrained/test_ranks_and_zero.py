@@ -109,5 +109,5 @@ def test_a_step_that_overflows_is_skipped_as_at_stage_0(command, on_one_rank, ru
 
 def test_the_gru_models_refuse_zero_by_name(toy, tmp_path):
     (file := tmp_path / "zero.json").write_text('{"zero_optimization": {"stage": 2}}')
-    with pytest.raises(KgdistError, match=r"Stages 1 and 2 are for model\.backbone"):
+    with pytest.raises(KgdistError, match=r"Stages 1 to 3 are for model\.backbone"):
         helpers.trained(toy, tmp_path / "run", {"paths.deepspeed_config": str(file)})

@@ -285,8 +285,10 @@ def test_auto_in_a_scheduler_is_left_to_kgdist(toy, tmp_path):
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        ({"zero_optimization": {"stage": 3}}, "stage 0, 1 or 2"),
-        ({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}, "does not offload"),
+        ({"zero_optimization": {"stage": 4}}, "stages are 0, 1, 2 and 3"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "offloads only to cpu"),
+        ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "zero_quantized_weights is not supp"),
+        ({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}, "offloads at stage 3"),
         ({"gradient_cliping": 1}, "gradient_cliping"),
         ({"optimizer": {"type": "Lamb"}}, "Lamb"),
         ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, "both enabled"),

@@ -19,6 +19,7 @@ from kgdist.kernels import tiling
 from kgdist.models.batch import tensors_of
 from kgdist.models.dropout import Dropout
 from kgdist.models.export import load_export
+from kgdist.models.storage import load_tensors
 from kgdist.settings import build_config
 from kgdist.training.batches.tasks import choose_variant, draw_tasks
 from kgdist.training.engines import protocol as engine
@@ -286,7 +287,5 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_that_holds_its_own_s
 
     monkeypatch.setattr(checkpoints, "save_tensors", slow)
     trained(wide, tmp_path / "long")
-    saved = (
-        checkpoints.load_tensors(tmp_path / run / "checkpoints/step-000000006.safetensors") for run in ("short", "long")
-    )
+    saved = (load_tensors(tmp_path / run / "checkpoints/step-000000006.safetensors") for run in ("short", "long"))
     torch.testing.assert_close(*(tensors for tensors, _, _ in saved), atol=0, rtol=0)

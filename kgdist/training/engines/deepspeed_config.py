@@ -44,6 +44,16 @@ _ZERO = (
     "reduce_scatter",
     "round_robin_gradients",
 )
+_ZERO_3 = (
+    "stage3_max_live_parameters",
+    "stage3_max_reuse_distance",
+    "stage3_model_persistence_threshold",
+    "stage3_param_persistence_threshold",
+    "stage3_prefetch_bucket_size",
+    "sub_group_size",
+)
+_OFFLOADS = ("offload_optimizer", "offload_param")
+_NEEDLESS = "stage3_gather_16bit_weights_on_model_save"  # in most people's files; the export is always whole
 _DTYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "half": "fp16", "bfp16": "bf16"}
 
 
@@ -59,6 +69,10 @@ class DeepSpeedFile:
     @property
     def zero_stage(self) -> int:
         return self.zero.get("stage", 0)
+
+    @property
+    def offloaded(self) -> list[str]:
+        return [key for key in _OFFLOADS if key in self.zero]
 
     def for_deepspeed(self, train: TrainConfig) -> dict[str, Any]:
         """`passed_on`, with each "auto" of the scheduler taken from kgdist's settings, and any other left out."""
@@ -113,15 +127,28 @@ def _loss_scaling(section: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _offload(key: str, value: Any, stage: int) -> dict[str, Any]:
+    if key not in _OFFLOADS or stage != 3:
+        raise ValueError(f"zero_optimization.{key}: kgdist offloads at stage 3, with {' and '.join(_OFFLOADS)}")
+    if value["device"] != "cpu":
+        raise ValueError(f"zero_optimization.{key}.device is {value['device']}, but kgdist offloads only to cpu")
+    if unknown := sorted(set(value) - {"device", "pin_memory"}):
+        raise ValueError(f"zero_optimization.{key}.{unknown[0]} is not supported; use device, pin_memory")
+    return _without_auto(value)
+
+
 def _zero(section: dict[str, Any]) -> dict[str, Any]:
-    if (stage := section.get("stage", 0)) not in (0, 1, 2):
-        raise ValueError(f"zero_optimization.stage is {stage}, but kgdist runs at ZeRO stage 0, 1 or 2")
+    if (stage := section.get("stage", 0)) not in (0, 1, 2, 3):
+        raise ValueError(f"zero_optimization.stage is {stage}, but ZeRO's stages are 0, 1, 2 and 3")
+    known = _ZERO + _ZERO_3 if stage == 3 else _ZERO
+    result = {key: value for key, value in section.items() if key in known}
     for key, value in section.items():
-        if "offload" in key and value and (not isinstance(value, dict) or value.get("device", "none") != "none"):
-            raise ValueError(f"zero_optimization.{key}: kgdist does not offload")
-        if stage and key not in _ZERO and "offload" not in key:
-            raise ValueError(f"zero_optimization.{key} is not supported; use {', '.join(_ZERO)}")
-    return {key: value for key, value in section.items() if key in _ZERO}
+        if "offload" in key:
+            if value and (not isinstance(value, dict) or value.get("device", "none") != "none"):
+                result[key] = _offload(key, value, stage)
+        elif stage and key not in (*known, _NEEDLESS):
+            raise ValueError(f"zero_optimization.{key} is not supported at stage {stage}; use {', '.join(known)}")
+    return result
 
 
 def _translate(document: dict[str, Any], ranks: int) -> DeepSpeedFile:

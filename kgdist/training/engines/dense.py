@@ -1,7 +1,7 @@
-"""The engine of any network whose gradients are dense: forward, backward and step, at ZeRO stage 0, 1 or 2."""
+"""The engine of any network whose gradients are dense: forward, backward and step, at any ZeRO stage."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,42 +22,57 @@ from kgdist.training.engines.zero import PartOptimizer
 
 _BUCKET_ELEMENTS = 25_000_000  # DeepSpeed's 500 million would hold a small model's gradients whole, and save nothing
 _ZERO = {"reduce_bucket_size": _BUCKET_ELEMENTS, "allgather_bucket_size": _BUCKET_ELEMENTS, "overlap_comm": True}
+# DeepSpeed would keep a thousand million gathered weights for later, and copy as many gradients to step them.
+_ZERO_3 = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": _BUCKET_ELEMENTS}
+_ZERO_3 |= {"stage3_model_persistence_threshold": _BUCKET_ELEMENTS, "sub_group_size": _BUCKET_ELEMENTS}
 
 
 class _Loss(nn.Module):
     """Autocast is entered in here, since DeepSpeed turns off any from outside."""
 
-    def __init__(self, model: Model, dtype: torch.dtype) -> None:
+    def __init__(self, passes: nn.Module, autocast: Callable[[], torch.autocast]) -> None:
         super().__init__()
-        self.model, self._dtype = model, dtype
+        self.passes, self._autocast = passes, autocast
 
     def forward(self, batch: Any, global_tokens: int) -> Tensor:
-        with torch.autocast(self.model.device.type, self._dtype, self._dtype != torch.float32):
-            return -self.model(batch).sum() / global_tokens
+        with self._autocast():
+            return -self.passes(batch).sum() / global_tokens
 
 
 class DenseEngine(Engine):
-    def __init__(self, model: Model, sampler: BatchSampler, group: Group, deepspeed_file: DeepSpeedFile) -> None:
+    optimizer_class: type[Optimizer] = PartOptimizer  # under ZeRO
+
+    def __init__(
+        self, model: Model, sampler: BatchSampler, group: Group, deepspeed_file: DeepSpeedFile, passes: Any = None
+    ) -> None:
+        """`passes` lays out and scores the steps' batches in the model's stead."""
         if 0 < sampler.config.softmax_samples < model.vocabulary:
             raise KgdistError("train.softmax_samples is for the GRU models; set it to 0 with model.backbone")
         super().__init__(model, sampler, group, deepspeed_file)
-        self._stage, self._has_stepped = deepspeed_file.zero_stage, False
+        self._passes, self._stage, self._has_stepped = passes or model, deepspeed_file.zero_stage, False
         self.path_note = f"the plain path, at ZeRO stage {self._stage}"
-        kind = PartOptimizer if self._stage else Optimizer
+        kind = self.optimizer_class if self._stage else Optimizer
         self.optimizer = kind(model.trained_parameters(), sampler.config, self._loss_scale)
+        usual = _ZERO | _ZERO_3 if self._stage == 3 else _ZERO
         settings = {
-            "zero_optimization": _ZERO | deepspeed_file.zero if self._stage else {"stage": 0},
+            "zero_optimization": usual | deepspeed_file.zero if self._stage else {"stage": 0},
             "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,  # torch's fused Adam runs on the host too, and needs no compiler
             "gradient_accumulation_steps": sampler.config.accumulation,
             "communication_data_type": deepspeed_file.exchange_precision,
         }
-        self._start_deepspeed(_Loss(model, DTYPES[self.precision]), settings)
+        self._start_deepspeed(_Loss(self._passes, self._autocast), settings)
         self._engine.enable_backward_allreduce = self._stage > 0
-        if isinstance(self.optimizer, PartOptimizer):
-            self.optimizer.take_part(self._engine.optimizer, group)
+        self.optimizer.take_part(self._engine.optimizer, group)
+
+    def _autocast(self) -> torch.autocast:
+        """At stage 3 its cache would come to hold the whole model."""
+        return torch.autocast(
+            self._group.device.type, DTYPES[self.precision], self.precision != "fp32", self._stage < 3
+        )
 
     def prepare(self, step: Step) -> list[tuple[Any, int]]:
-        batches = [self.model.lay_out(examples, step.grounded) for examples in step.micro_batches()]
+        batches = [self._passes.lay_out(examples, step.grounded) for examples in step.micro_batches()]
         return [(to_device(batch, self._group.device), step.tokens) for batch in batches]
 
     def _reducing(self) -> contextlib.AbstractContextManager[None]:

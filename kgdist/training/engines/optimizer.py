@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kgdist.cluster.group import Group
 from kgdist.config import TrainConfig
 
 State = dict[str, Tensor]  # Adam's, for one parameter
@@ -50,6 +51,9 @@ class Optimizer(torch.optim.Optimizer):
         self.rate = torch.full_like(loss_scale.value, config.learning_rate)  # their "lr", on the device
         self.gradient_norm = torch.zeros_like(self.rate)  # before clipping; not finite if the step was skipped
 
+    def take_part(self, zero: Any, group: Group) -> None:
+        """Under ZeRO, move only this rank's part from now on. `zero` is DeepSpeed's wrapper of this optimizer."""
+
     def _allocate(self, names: Iterable[str]) -> None:
         for name in names if self._config.optimizer != "sgd" else ():
             if name not in self._state:
@@ -64,14 +68,18 @@ class Optimizer(torch.optim.Optimizer):
     @contextmanager
     def _stepping(self, gradients: Mapping[str, Tensor], fused: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Gives what to divide the gradients by, and 1 if the step is skipped. `fused` makes few large calls."""
-        norm = self.gradient_norm.copy_(self._norm(list(gradients.values()), fused) / self.loss_scale.value)
+        divisor, skipped = self._begin(gradients, self._norm(list(gradients.values()), fused))
+        yield divisor, skipped
+        self.loss_scale.update(skipped)
+
+    def _begin(self, gradients: Mapping[str, Tensor], scaled_norm: Tensor) -> tuple[Tensor, Tensor]:
+        norm = self.gradient_norm.copy_(scaled_norm / self.loss_scale.value)
         skipped, divisor = (~norm.isfinite()).float(), self.loss_scale.value
         if self._config.clip_norm:
             divisor = divisor * ((norm + 1e-6) / self._config.clip_norm).clamp(min=1)
         if self._config.optimizer != "sgd":
             torch._foreach_add_([self._state[name]["step"] for name in gradients], [1 - skipped] * len(gradients))
-        yield divisor, skipped
-        self.loss_scale.update(skipped)
+        return divisor, skipped
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -114,6 +122,10 @@ class Optimizer(torch.optim.Optimizer):
     def tensors(self) -> dict[str, Tensor]:
         """Its state by parameter, for a checkpoint. All ranks call this together, and rank 0's result counts."""
         return {f"{name}/{key}": value for name, state in self._state.items() for key, value in state.items()}
+
+    def own_slices(self) -> dict[str, tuple[Tensor, torch.Size]]:
+        """The state that `tensors` leaves out: this rank's flat slices, and the shapes of the wholes."""
+        return {}
 
     def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         for full_name, value in tensors.items():

@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from kgdist.cluster.group import Group
 from kgdist.cluster.identity import deepspeed_variables
 from kgdist.errors import KgdistError
 from kgdist.models.protocol import Model
+from kgdist.models.storage import Lazy, lazy
 from kgdist.training.batches.sampler import BatchSampler, Step
 from kgdist.training.engines.deepspeed_config import DeepSpeedFile
 from kgdist.training.engines.optimizer import LossScale, Optimizer
@@ -49,7 +50,8 @@ class PendingOutcome:
         return Outcome(loss, norm, self._rate, flags)
 
 
-def _initialise(module: nn.Module, optimizer: Optimizer, settings: dict[str, Any], group: Group) -> Any:
+@contextlib.contextmanager
+def started_deepspeed(group: Group) -> Iterator[Any]:
     # DeepSpeed's logger keeps the stream that it finds on import, and standard output is for results.
     with contextlib.redirect_stdout(sys.stderr), deepspeed_variables(group.me, group.device.index):
         logging.disable(logging.WARNING)
@@ -62,6 +64,11 @@ def _initialise(module: nn.Module, optimizer: Optimizer, settings: dict[str, Any
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         # It would clone the world: a second communicator, with a timeout of its own. Two in flight can deadlock NCCL.
         deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
+        yield deepspeed
+
+
+def _initialise(module: nn.Module, optimizer: Optimizer, settings: dict[str, Any], group: Group) -> Any:
+    with started_deepspeed(group) as deepspeed:
         return deepspeed.initialize(model=module, optimizer=optimizer, config=settings)[0]
 
 
@@ -76,7 +83,8 @@ class Engine(ABC):
         self.model, self._group, self._file = model.to(group.device), group, deepspeed_file
         self._config, self._seed = sampler.config, sampler.seed
         self.precision = choose_precision(self._config.precision, group.device, model.width, model.fits_fp16)
-        self._loss_scale = LossScale(self.precision == "fp16", group.device)
+        home = torch.device("cpu") if "offload_optimizer" in deepspeed_file.offloaded else group.device
+        self._loss_scale = LossScale(self.precision == "fp16", home)
         self._loss_scale.load(deepspeed_file.loss_scaling)
 
     def _start_deepspeed(self, module: nn.Module, own: dict[str, Any]) -> None:
@@ -99,6 +107,22 @@ class Engine(ABC):
     @abstractmethod
     def _step(self, micro_batches: Sequence[Any], flags: Tensor) -> Tensor:
         """Returns the loss and the flags, summed over ranks."""
+
+    @contextlib.contextmanager
+    def gathering(self, other: Model | None = None) -> Iterator[Lazy]:
+        """All ranks enter together. In here each may call the model, or `other`, and has its whole weights."""
+        yield lazy((other or self.model).weights())
+
+    def loading(self) -> contextlib.AbstractContextManager[None]:
+        """A model that is loaded in here is shared out over the ranks as this engine's is."""
+        return contextlib.nullcontext()
+
+    def own_slices(self) -> dict[str, tuple[Tensor, torch.Size]]:
+        """Of the weights that no rank has whole: this rank's flat slice, and the shape of the whole."""
+        return {}
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self.model.load_weights(weights)
 
     def _set_learning_rate(self, step: int, rate: float) -> float:
         if self._engine.lr_scheduler:
@@ -125,4 +149,4 @@ class Engine(ABC):
         self._seed_dropout(number)
         on_host = torch.tensor(flags, dtype=torch.float64, pin_memory=device.type == "cuda")
         figures = self._step(micro_batches, on_host.to(device, non_blocking=True))
-        return PendingOutcome(torch.cat([self.optimizer.gradient_norm.double()[None], figures]), rate)
+        return PendingOutcome(torch.cat([self.optimizer.gradient_norm.to(figures)[None], figures]), rate)

@@ -1,4 +1,4 @@
-"""The optimizer at ZeRO stages 1 and 2. DeepSpeed lays all weights end to end, and gives each rank one part of them.
+"""The optimizer under ZeRO, where each rank moves its own share of the weights.
 
 A checkpoint has the state by parameter, as at stage 0, so a run continues at any stage and on any number of ranks.
 """
@@ -11,14 +11,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kgdist.cluster.group import Group
+from kgdist.models.storage import lazy
 from kgdist.training.engines.optimizer import MOMENTS, Optimizer
+from kgdist.training.engines.slices import own_range
 
 _PART = "part"
 
 
 class PartOptimizer(Optimizer):
+    """At stages 1 and 2 DeepSpeed lays all weights end to end, and gives each rank one part of them."""
+
     def take_part(self, zero: Any, group: Group) -> None:
-        """From now on, move only this rank's part. `zero` is DeepSpeed's wrapper of this optimizer."""
         # By either check DeepSpeed would skip a step itself. This optimizer must see it, to lower the loss scale.
         zero.check_grad_overflow = zero.compute_grad_norm = False
         [flat], [self._part] = zero.bit16_groups_flat, zero.single_partition_of_fp32_groups
@@ -67,3 +70,50 @@ class PartOptimizer(Optimizer):
             if first < end:
                 own[key][first:end] = value.flatten()[first - start : end - start]
         super().load_tensors({f"{_PART}/{key}": value for key, value in own.items()})
+
+
+class SliceOptimizer(Optimizer):
+    """At stage 3 a rank's slices lie end to end in several groups. DeepSpeed takes the norm, then steps each group."""
+
+    def take_part(self, zero: Any, group: Group) -> None:
+        names = {parameter: name for name, parameter in self._parameters.items()}
+        self._zero, self._slices = zero, dict[str, tuple[str, slice, int, torch.Size]]()
+        self._parameters = {str(number): flat for number, flat in enumerate(zero.fp32_partitioned_groups_flat)}
+        for flat, members in zip(self._parameters, zero.fp16_groups):
+            offset = 0
+            for member in members:
+                start, end = own_range(member, group.me.rank)
+                self._slices[names[member]] = flat, slice(offset, offset + end - start), start, member.ds_shape
+                offset += member.ds_tensor.numel()
+        self._allocate(self._parameters)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        [flat] = self.settings["params"]
+        gradients = dict.fromkeys((name for name, one in self._parameters.items() if one is flat), flat.grad)
+        self._move(gradients, *self._begin(gradients, self._zero._global_grad_norm.to(self.rate)))
+
+    def end_step(self) -> None:
+        """If the norm was not finite, DeepSpeed has stepped no group."""
+        if self._zero.overflow:
+            self.gradient_norm.fill_(torch.inf)
+        self.loss_scale.update(torch.full_like(self.rate, bool(self._zero.overflow)))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"{name}/step": self._state[flat]["step"] for name, (flat, *_) in self._slices.items() if self._state}
+
+    def own_slices(self) -> dict[str, tuple[Tensor, torch.Size]]:
+        return {
+            f"{name}/{key}": (self._state[flat][key][place], shape)
+            for name, (flat, place, _, shape) in self._slices.items()
+            for key in (MOMENTS if self._state else ())
+        }
+
+    def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        for full_name in tensors:
+            name, key = full_name.split("/")
+            flat, place, start, _ = self._slices[name]
+            if key in MOMENTS:
+                self._state[flat][key][place] = lazy(tensors).flat(full_name, start, start + place.stop - place.start)
+            else:
+                self._state[flat][key].copy_(tensors[full_name])

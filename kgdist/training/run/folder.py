@@ -15,14 +15,16 @@ from kgdist.settings import as_tree, differences
 
 RECORD = "run.json"
 CHECKPOINT, EVENTS = r"checkpoints/step-\d{9,}\.safetensors", r"tensorboard/events\.out\.tfevents\.\d+\.\d{9,}\.\d+"
-_DAMAGED, _WEIGHTS = r"checkpoints/step-\d{9,}\.damaged", r"model/model\.safetensors"
+_DAMAGED, _WEIGHTS = r"checkpoints/step-\d{9,}(\.part-\d{5,})?\.damaged", r"model/model\.safetensors"
+PART, _ADAPTER = r"checkpoints/step-\d{9,}\.part-\d{5,}", r"adapter/adapter_(config\.json|model\.safetensors)"
 _OTHERS = (
     r"model/tokenizer\.model|(model/)?config\.json|(metrics|validation)\.jsonl"
-    r"|model/(kgdist|generation_config|tokenizer|tokenizer_config)\.json"
+    r"|model/(kgdist|kgdist-tokenizer|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json"
+    r"|model/(chat_template\.jinja|spiece\.model|sentencepiece\.bpe\.model)"
 )
-_OWN_FILES = (CHECKPOINT, _DAMAGED, _WEIGHTS, EVENTS, _OTHERS)
+_OWN_FILES = (CHECKPOINT, PART, _DAMAGED, _WEIGHTS, _ADAPTER, EVENTS, _OTHERS)
 _DECODING = ("length_bonus", "max_length", "check", "checker")  # what an export keeps, and validation reads
-_FOLDERS = ("checkpoints", "model", "tensorboard")
+_FOLDERS = ("checkpoints", "model", "adapter", "tensorboard")
 # These say how long to train, how to lay out a batch, and what to write on the way; not what a step computes.
 CHANGEABLE = (
     "steps",
@@ -130,8 +132,14 @@ def clear_run(folder: Path) -> None:
     """The weights go first, so that a kill leaves no export that looks whole."""
     for path in (*own_files(folder, _WEIGHTS), *own_files(folder)):
         path.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        (folder / "model").rmdir()
+    for export in ("model", "adapter"):
+        with contextlib.suppress(OSError):
+            (folder / export).rmdir()
+
+
+def changed_settings(stored: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+    """A run that has not recorded its backbone's fingerprint takes the one that it finds."""
+    return differences(stored | {"backbone": stored.get("backbone") or settings["backbone"]}, settings)
 
 
 def open_run(folder: Path, settings: dict[str, Any], config: Config) -> None:
@@ -144,14 +152,19 @@ def open_run(folder: Path, settings: dict[str, Any], config: Config) -> None:
             raise KgdistError(
                 f"{folder} is not a kgdist run, yet holds {taken[0].relative_to(folder)}; choose another --out"
             )
-    elif changed := differences(record.settings, settings):
+    elif changed := changed_settings(record.settings, settings):
         if not config.overwrite and has_results(folder):
+            if not changed_settings(record.settings | {"backbone": ""}, settings):
+                raise KgdistError(
+                    f"the backbone {settings['model']['backbone']} has changed since {folder} began: its weights or "
+                    "its config.json differ. Restore it, choose another --out, or pass --overwrite"
+                )
             raise KgdistError(
                 f"{folder} was started with other settings: {'; '.join(changed)}. "
                 "Restore them, choose another --out (with --init-from, to build on this run), or pass --overwrite"
             )
         clear_run(folder)
-    for inner in (folder, folder / "checkpoints", folder / "model"):
+    for inner in (folder, folder / "checkpoints", folder / "model", folder / "adapter"):
         files.sweep(inner)
     files.write_json(folder / RECORD, RunRecord(settings=settings, recipes=config.recipes))
     files.write_json(folder / "config.json", config)

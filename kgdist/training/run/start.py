@@ -1,5 +1,6 @@
 """What a run starts from: its streams, a new model in its engine, and perhaps the weights of an earlier one."""
 
+import contextlib
 import math
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from kgdist.models.export import load_export
 from kgdist.models.families import build_model, size_settings
 from kgdist.models.protocol import Model
 from kgdist.models.recurrent.network import RecurrentModel
+from kgdist.models.sharding import BackboneModel, whole_shape
 from kgdist.progress import notice
 from kgdist.training.batches.augmentation import Augmenter
 from kgdist.training.batches.sampler import BatchSampler
@@ -26,6 +28,8 @@ from kgdist.training.engines.deepspeed_config import DeepSpeedFile
 from kgdist.training.engines.dense import DenseEngine
 from kgdist.training.engines.protocol import Engine
 from kgdist.training.engines.recurrent.engine import RecurrentEngine
+from kgdist.training.engines.sharded import ShardedEngine
+from kgdist.training.engines.slices import Slices
 
 _COUNTED_EXAMPLES = 16_000
 
@@ -87,15 +91,24 @@ def new_model(config: Config, dataset: Dataset, variant: Variant, me: Identity) 
     return model, BatchSampler(streams, train, config.seed, me.rank, me.size, augmenter)
 
 
-def new_engine(model: Model, sampler: BatchSampler, group: Group, deepspeed_file: DeepSpeedFile) -> Engine:
+def new_engine(
+    config: Config, dataset: Dataset, variant: Variant, group: Group, deepspeed_file: DeepSpeedFile
+) -> tuple[Engine, BatchSampler]:
+    """With a new model."""
+    slices = Slices(group, "offload_param" in deepspeed_file.offloaded) if deepspeed_file.zero_stage == 3 else None
+    with slices.loading() if slices else contextlib.nullcontext():
+        model, sampler = new_model(config, dataset, variant, group.me)
     if isinstance(model, RecurrentModel):
-        return RecurrentEngine(model, sampler, group, deepspeed_file)
-    return DenseEngine(model, sampler, group, deepspeed_file)
+        return RecurrentEngine(model, sampler, group, deepspeed_file), sampler
+    if slices and isinstance(model, BackboneModel):
+        return ShardedEngine(model, sampler, group, deepspeed_file, slices), sampler
+    return DenseEngine(model, sampler, group, deepspeed_file), sampler
 
 
-def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: bool) -> str:
+def warm_start(engine: Engine, parent: str, run: Path, dataset: Dataset, leader: bool) -> str:
     """Copy the weights that both models have. Returns the parent's fingerprint."""
-    start = load_export(parent)
+    with engine.loading():
+        start = load_export(parent)
     if start.path.resolve() in (run.resolve(), run.resolve() / "model"):
         raise KgdistError("--init-from names the run itself; to continue a run, repeat its command")
     if start.tokenizer.fingerprint != dataset.tokenizer.fingerprint:
@@ -103,12 +116,13 @@ def warm_start(model: Model, parent: str, run: Path, dataset: Dataset, leader: b
             f"{start.path} has another tokenizer than {dataset.location}; "
             f"prepare the data with --tokenizer {start.path}"
         )
-    theirs, ours = start.model.weights(), model.weights()
+    theirs, ours = start.model.weights(), engine.model.weights()
     if not ours.keys() & theirs.keys():
         raise KgdistError(f"{start.path} is another kind of model, and has none of this one's weights")
-    if any(name in theirs and theirs[name].shape != value.shape for name, value in ours.items()):
+    if any(name in theirs and whole_shape(theirs[name]) != whole_shape(value) for name, value in ours.items()):
         raise KgdistError(f"{start.path} has other sizes: {size_settings(start.card.model)}")
-    model.load_weights({name: value for name, value in theirs.items() if name in ours})
+    with engine.gathering(start.model) as weights:
+        engine.load_weights(weights.only(name for name in theirs if name in ours))
     kept = {name.partition(".")[0] for name in ours if name in theirs}
     fresh = sorted({name.partition(".")[0] for name in ours} - kept)
     if leader:

@@ -51,7 +51,7 @@ class RecurrentEngine(Engine):
             raise KgdistError(
                 f"{deepspeed_file.path}: zero_optimization.stage is {deepspeed_file.zero_stage}, but the GRU models "
                 "run at ZeRO stage 0: they train their tables by row, and fit any card. "
-                "Stages 1 and 2 are for model.backbone"
+                "Stages 1 to 3 are for model.backbone"
             )
         super().__init__(model, sampler, group, deepspeed_file)
         self.optimizer = RowOptimizer(model.trained_parameters(), sampler.config, self._loss_scale)
