@@ -60,6 +60,9 @@ NEUTRAL: dict[str, Document] = {
 }
 
 
+_NO_HABITS: Document = {"cues": [], "idle": [], "talk": []}
+
+
 def completed(holder: Document) -> Document:
     """With the neutral value of each key that its sections of the config lack."""
     return holder | {name: NEUTRAL[name] | holder[name] for name in NEUTRAL if isinstance(holder.get(name), dict)}
@@ -89,6 +92,10 @@ def _model_2(card: Document) -> Document:
     return completed(card) | {"search": {}}
 
 
+def _model_3(card: Document) -> Document:
+    return card | {"habits": _NO_HABITS}
+
+
 def _checkpoint_1(progress: Document) -> Document:
     return progress | {"decay_end": 0, "extension": [0, 0]}
 
@@ -102,7 +109,7 @@ def _checkpoint_3(progress: Document) -> Document:
 
 
 def _nbest_3(header: Document) -> Document:
-    return completed(header) | {"recipes": None, "language": "english"}
+    return completed(header) | {"recipes": None, "language": "english", "habits": _NO_HABITS}
 
 
 # For each format, the step from version 1 to 2, then from 2 to 3, and so on.
@@ -112,7 +119,7 @@ _UPGRADES: dict[str, list[Callable[[Document], Document]]] = {
     "kgdist-checkpoint": [_checkpoint_1, _checkpoint_2, _checkpoint_3],
     "kgdist-results": [_unchanged] * 3,  # the figures that came later are null
     "kgdist-weights": [_unchanged],  # those of the check, which came later, are the usual ones
-    "kgdist-model": [_model_1, _model_2],
+    "kgdist-model": [_model_1, _model_2, _model_3],
     "kgdist-nbest": [_unchanged, _unchanged, _nbest_3],
 }
 

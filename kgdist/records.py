@@ -153,6 +153,17 @@ class RawFact(Struct, gc=False):
         return Fact(entity, heading + answer, aliases, place, len(heading), questions=questions)
 
 
+class Habits(Struct, frozen=True):
+    """How the people in some training data put things. All are search terms."""
+
+    cues: tuple[tuple[str, str], ...] = ()  # a question's, with that of the facts that answer it
+    idle: tuple[str, ...] = ()  # they stand in questions, and ask for nothing
+    talk: tuple[str, ...] = ()  # they stand in responses, and not in their facts
+
+
+NO_HABITS = Habits()
+
+
 class Citation(Struct, frozen=True):
     text: str  # the statement of a reply that it backs
     fact: int  # a place in the reply's `facts`

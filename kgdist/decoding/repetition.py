@@ -18,6 +18,7 @@ _CLAUSE_END = regex.compile(  # but not the "and" of "Bed and Breakfast"
     r",\s|[;，；、]|\s[-–—]\s"
     r"|\b(?!and \p{Lu}\p{L}(?<=\b\p{Lu}\p{L}* and ..))(?i:and|but|or|while|whereas|(?:al)?though|so)\b"
 )
+_DOUBLED = regex.compile(r"\b(\w+) (?:and|or) (\1)\b")
 _STUTTER = regex.compile(r"(?=\w{12})(\w{1,8}?)\1{5}")
 _LONGEST_LOOP, _SHORT_CLAUSE = 20, 3  # words
 _PHRASE, _LONG_PHRASE = 4, 9  # within a clause, and anywhere. People say shorter ones twice when they compare.
@@ -116,14 +117,20 @@ def _stands_alone(clauses: str) -> bool:
     )
 
 
-def without_repeats(reply: str, facts: Sequence[str]) -> str:
-    """The reply up to the clause or sentence in which it starts to repeat; "" if nothing sound comes before that."""
-    if (place := _first_repeat(reply, facts)) is None:
-        return reply
+def _cut(reply: str, place: int) -> str:
+    """Without the rest of the sentence, from the clause in which this place lies."""
     ends = [0, *(found.start() for found in SENTENCE_END.finditer(reply)), len(reply)]
     start, end = max(end for end in ends if end <= place), min(end for end in ends if end > place)
     sign = reply[start:end].rstrip()[-1]
     for found in reversed(list(_CLAUSE_END.finditer(reply, start, place))):
         if _stands_alone(kept := reply[start : found.start()].rstrip(" ,;-–—")):
-            return reply[:start] + kept + (sign if sign in "!?。！？" else ".")
-    return reply[:start].rstrip()
+            return reply[:start] + kept + (sign if sign in "!?。！？" else ".") + reply[end:]
+    return (reply[:start] + reply[end:]).strip()
+
+
+def without_repeats(reply: str, facts: Sequence[str]) -> str:
+    """With a doubled word said once, and each sentence ended before it repeats anything. Nothing may be left."""
+    while (place := _first_repeat(reply, facts)) is not None:
+        doubled = next((found for found in _DOUBLED.finditer(reply) if found.start(2) == place), None)
+        reply = reply[: doubled.end(1)] + reply[doubled.end() :] if doubled else _cut(reply, place)
+    return reply

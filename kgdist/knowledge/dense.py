@@ -20,6 +20,7 @@ _TEXTS_AT_ONCE = 4096
 _EXACT_UP_TO = 20_000  # facts
 _SHORTLIST = 2_000
 _FEEDBACK_FACTS = 100
+_CENTRED = 0.1  # an encoder that gives unrelated texts less, on average, is taken to give them 0
 _RELATED_FROM = 0.2  # of the way from an encoder's cosine of unrelated texts to 1
 # What these families were trained to read before a query and before a passage, though their files do not say so.
 _PREFIXES = {
@@ -48,7 +49,7 @@ class Encoder:
             self._model.prompts |= dict(zip(("query", "document"), next(known, ())))
         # Only the first call changes the tokenizer's state.
         cosines = self(_UNRELATED_QUESTIONS, True) @ self(_UNRELATED_FACTS, False).T
-        self.floor = max(float(cosines.mean()), 0.0)  # about 0 for MiniLM, and 0.7 for e5
+        self.floor = float(cosines.max()) if cosines.mean() > _CENTRED else 0.0  # 0 for MiniLM, and 0.73 for e5
 
     def __call__(self, texts: Sequence[str], are_queries: bool) -> np.ndarray:
         encode = self._model.encode_query if are_queries else self._model.encode_document

@@ -7,31 +7,47 @@ def _any_of(words: str) -> str:
     return "|".join(word.replace("_", " ") for word in words.split())
 
 
-# Words that name one matter. The first of a line stands for them all.
+# Words that may stand for each other in a reply.
 SYNONYMS = """
-phone telephone call contact reach digits ring cell mobile
-address located location situated street directions
-cost price priced pricing pricey expensive inexpensive cheap affordable charge fee rent rental pay budget costly free
-rating rated score rank
+phone telephone call contact reach
+address located location
+cost price priced charge fee
+rating rated
 wifi wi fi internet wireless
-alcohol alcoholic liquor booze drinks beer wine cocktails
-food cuisine dishes menu meals
-kids child children kid family
-pets dog cat animals
-entry entrance admission enter ticket
-laundry washer dryer washing
+alcohol alcoholic liquor booze
+food cuisine dishes
+kids child children kid
+entry entrance admission
 furnished furniture unfurnished
-outdoor outside outdoors patio terrace
-vegetarian veggie
-bathroom bath restroom
+outdoor outside outdoors
+bathroom bath
 bedroom bed
-music band
+shipping delivery
+noise noisy
+"""
+# Words that lead from a question to a fact. "Cheap" and "pricey" do, but a reply must say the one that its fact does.
+RELATED = """
+phone digits ring cell mobile
+address situated street directions
+cost pricey expensive inexpensive cheap affordable rent rental pay budget costly free
+rating score rank
+alcohol drinks beer wine cocktails
+food menu meals eat
+kids family
+pets dog cat animals
+entry enter ticket
+laundry washer dryer washing
+outdoor patio terrace
+vegetarian veggie vegan
+music band songs
 specialty specialize specialise speciality specialist
-open opening hours close closing
-shipping delivery deliver ship postage
+open hours close
+shipping deliver postage
 repair fix mend
 return refund
 """
+# These are a question's matter only if it has no other: "vegetarian food", "the fax number".
+VAGUE = "number food room night day items premises service"
 # What a question that has no other content asks for.
 ASKED_BY = {"where": "address", "how much": "cost", "when": "open", "what time": "open"}
 
@@ -46,7 +62,7 @@ information details detail place places restaurant hotel property apartment hous
 clinic attraction venue establishment spot business shop store guys available offer serve sell allow permit accept
 welcome bring take come go use play perform make include stay eat friendly average user customer total full fully direct
 line inside first already still usually considered known suitable options facilities services policy machine listed
-live range
+live range overall seem nightly residence
 """
 # A reply may use them without any fact behind it: to be polite, to act, or to say who holds a view.
 TALKING = """
@@ -87,22 +103,32 @@ _WH = _any_of("what what's whats where where's when who who's whom whose which w
 _AUXILIARY = _any_of("is are was were do does did can could will would should has have may isn't aren't doesn't don't")
 _ORDER = _any_of("tell give show list explain describe write translate name define find check provide get send")
 ASKS = re.compile(
-    rf"(?:^|[,;] |\b(?:and|also|please|but|so|then|okay|ok|yes|first) )(?:(?:{_WH})\b(?! an? )|(?:{_ORDER})\b"
-    rf"|(?:{_AUXILIARY}) (?:i|you|u|we|it|they|he|she|there|the|this|that|their|\w+ \w+ \w+)\b(?<!have a good day))"
-    r"|\b(?:need|want|like|love|require)(?: \w+)? (?:to (?:know|find out|learn|get)|the|their|its|his|her|info\w*)\b"
-    r"|\b(?:wonder\w*|curious|let me know)\b|\b(?:number|address)\W+please\b"
+    rf"(?:^|[,;.!] |\b(?:and|also|please|but|so|then|okay|ok|yes|first) )(?:(?:{_WH})\b(?! an? )|(?:{_ORDER})\b"
+    rf"|(?:{_AUXILIARY}) (?:i|you|u|we|it|they|he|she|there|the|this|that|their)\b)|^(?:is|are|was|does|did|can|has) "
+    r"|\b(?:need|want|like|love|require)(?: \w+)? (?:to (?:know|find out|learn|get)|their|its|his|her|info\w*)\b"
+    r"|\b(?:need|want|like|require) (?:an?|the) (?:\w+ )?(?:address|number|price|cost|rating|hours|location)\b"
+    r"|\b(?:wondering|curious (?:if|whether|about)|let me know)\b|\b(?:number|address)\W+please\b"
 )
 # Questions that no fact could answer: a request to act, or a question to the speaker.
 CHATS = re.compile(
     r"(?:^|\b(?:you|please|to|and|also|i|we|let's) )(?:please |also |help me )?"
     r"(?:book|reserve|schedule|arrange|(?:make|get|set up) (?:me )?(?:an?|the|it) ?(?:reservation|appointment|booking|"
     r"table|for|at))\b"
+    r"|\b(?:can|could|would|let's)(?: you| we| i)?(?: please)? (?:try|change|move|switch|make (?:it|that))\b"
     r"|\b(?:(?:do|did|don't|would) (?:you|u) (?:\w+ )?(?:like|love|enjoy|think|prefer|believe|agree|watch|follow|play"
-    r"|listen|read|remember|feel)|did (?:you|u) (?:know|hear|see|ever)|have (?:you|u) (?:ever|seen|heard|been|read)"
+    r"|listen|read|remember|feel)|(?:did|were|have) (?:you|u) (?!got|any|an? )|do you\W*$"
+    r"|would you (?!please|tell|check|know|happen|be |give|provide|let|mind|say|recommend|find|confirm|have)"
     r"|(?:are|r) (?:you|u) (?:an? |into |familiar|interested|real\b|there\b)|your (?:favou?rite|opinion|thoughts|name)"
     r"|(?:how|what) about (?:you|yourself)|who are you|isn'?t (?:it|that)|can you (?:believe|imagine)|and you)"
 )
-SPEAKS = re.compile(rf"\b(?:i|i'\w+|me|my|we|our|you|your|it|it's|that|that's|this|they|he|she|{_AUXILIARY})\b")
+# What follows says why a thing is asked for.
+PURPOSE = re.compile(r"\b(?:for (?:my|our|me|us)|in ?case|so that|so i|because)\b.*", re.IGNORECASE)
+NODS = re.compile(r"\W*(?:(?:ok|okay|alright|great|cool|nice|fine|perfect|good|i see|got it|understood)\W*){1,3}")
+AGREES = re.compile(
+    r"\W*(?:(?:ok|okay),? )?(?:ye\w+|yup|correct|right|true|sure|exactly|that(?:'s| is) (?:it|right|correct))\b"
+)
+# What tells a remark from the keywords of a search.
+SPEAKS = re.compile(r"\b(?:i|i'\w+|me|my|we|our|you|your|it|it's|that's|this|they|he|she)\b|(?:\S+ ){4}\S*[.!]$")
 POINTS_BACK = re.compile(
     r"\b(?:it|its|it's|that|they|them|their|theirs|these|those|this|he|she|him|his|her|ones?)\b|\bthere\W*$"
     r"|^\W*(?:and|but|also|what about|how about|what if|what else)\b"
@@ -110,8 +136,9 @@ POINTS_BACK = re.compile(
 SEARCHES = re.compile(
     r"\b(?:which|any|anywhere|somewhere|find|recommend\w*|suggest\w*|looking|who|where can|is there an?|are there)\b"
 )
-NEGATES = re.compile(r"\b(?:not?|never|none|without|cannot|unfurnished)\b|n't\b")
-YES_OR_NO = re.compile(r"\W*(?:(yes|yeah|yep|indeed)|no|nope)\b")
+LAST_OBJECT = re.compile(r"\b(?:at|near|to|of|find|is|does|about) [@#]?(\w+)(?: (?:open|close))?\W*$")
+NEGATES = re.compile(r"\b(?:not?(?! only| just)|never|none|without|cannot|unfurnished)\b|n't\b")
+YES_OR_NO = re.compile(r"\W*(?:(yes|yeah|yep|indeed)|no|nope)\b(?! \w)")
 
 # Where a question names what it is about. The name may be in lower case only where nothing else would fit.
 _CAPITALISED = r"[A-Z][\w'’-]*(?:(?: (?:of|the|de|la|&))? [A-Z][\w'’-]*){0,7}"

@@ -71,6 +71,7 @@ class Entries:
         facts, entry_of = np.unique(self._facts[near], return_inverse=True)
         votes = np.bincount(entry_of, np.linalg.solve(kernel, np.exp(_SHARPNESS * (alike[near] - 1))))
         own, (second, first) = near[entry_of == votes.argmax()], np.sort([0, *votes])[-2:]
-        signs = {"votes": first, "lead": first - second, "spelling": spelling[own].max()}
+        wordings = np.count_nonzero(self._facts == facts[votes.argmax()])
+        signs = {"votes": first, "lead": first - second, "spelling": spelling[own].max(), "single": 1 / wordings}
         signs |= {"meaning": meaning[own].max()} if self._retriever else {}
         return int(facts[votes.argmax()]), {name: float(value) for name, value in signs.items()}

@@ -20,7 +20,8 @@ from kgdist.records import Conversation, Origin
 from kgdist.text import entity_key, sentences
 
 _ALIKE, _LOOKED_AT = 3, 6  # how many facts of one form come before all others; among how many times k
-_TOPIC_WEIGHTS = (1.0, 0.5, 0.3)  # of the last turn and the two before it, in a search for a follow-up
+# Of the last turn and the two before it: in a search for a follow-up, and for a turn that only may be one.
+_FOLLOW_UP_WEIGHTS, _TOPIC_WEIGHTS = (1.0, 0.6, 0.9), (1.0, 0.5, 0.3)
 _TOPIC_CHARACTERS = 400  # of each of those two
 _SPELT_ALIKE = 0.3  # a FAQ entry that the retriever has passed over needs a wording so like the question
 
@@ -120,9 +121,13 @@ class Grounder:
 
     def _without_subject(self, row: Conversation, query: Any, topic: Sequence[Any], span: range) -> dict[int, float]:
         """The facts with their scores, the best first."""
-        queries = [self.index.retriever.mixed([query, *topic], _TOPIC_WEIGHTS[: 1 + len(topic)])] if topic else [query]
-        if topic and self._hedges:
-            queries.insert(self._reader.follows_up(row.context[-1]), query)
+        queries = [query]
+        if topic:
+            follows_up = self._reader.follows_up(row.context[-1])
+            weights = (_FOLLOW_UP_WEIGHTS if follows_up else _TOPIC_WEIGHTS)[: 1 + len(topic)]
+            queries = [self.index.retriever.mixed([query, *topic], weights)]
+            if self._hedges:
+                queries.insert(follows_up, query)
         found: dict[int, float] = {}
         rankings = [self._related(one, span) for one in queries] if span else []
         for in_turn in itertools.zip_longest(*(zip(one.facts.tolist(), one.scores.tolist()) for one in rankings)):
@@ -138,7 +143,10 @@ class Grounder:
 
     def _grounded(self, asked: _Asked, hidden: Collection[int], origins: bool) -> Conversation:
         store, names, row, entities = self.index.store, self.subjects.names, asked.row, asked.entities
-        row = replace(row, question=asked.text if origins and [asked.text] != row.context[-1:] and entities else None)
+        if origins and row.context:
+            named = self.subjects.entities(Conversation(row.context[-1:])) if row.facts and not entities else entities
+            question = self.subjects.without_names(row.context[-1], set(named)) if named else row.context[-1]
+            row = replace(row, question=None if question == row.context[-1] else question)
         if row.facts:
             own = self._own_facts(row.facts, asked.widened)
             return replace(row, entities=names(entities), facts=own, fact_entities=None, origins=None)
@@ -150,6 +158,8 @@ class Grounder:
         else:
             found = self._without_subject(row, asked.query, asked.topic, spans[0])
         entry = self.index.entries.best(asked.text, asked.query, spans) if len(self.index.entries) else None
+        if entry and asked.topic and self._reader.follows_up(asked.text) and entry[0] != next(iter(found), None):
+            entry = None  # "What does that cost?" is worded like every entry on a price
         is_near = entry and (entry[0] in found or entry[1]["spelling"] > _SPELT_ALIKE)
         facts = list(dict.fromkeys([entry[0], *found] if entry and is_near else found))[: self._config.top_k]
         if everywhere and hidden:

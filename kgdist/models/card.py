@@ -11,6 +11,7 @@ from kgdist.errors import KgdistError
 from kgdist.files import verify
 from kgdist.formats import Versioned, read_versioned
 from kgdist.models.families import usual_check
+from kgdist.records import NO_HABITS, Habits
 
 CARD = "config.json"
 CARD_ASIDE = "kgdist.json"  # its name where config.json is another library's
@@ -19,7 +20,7 @@ WEIGHTS = "model.safetensors"
 
 class ModelCard(Versioned, kw_only=True):
     format: str = "kgdist-model"
-    version: int = 3
+    version: int = 4
     variant: str
     reads_facts: bool
     reverse: bool
@@ -32,6 +33,7 @@ class ModelCard(Versioned, kw_only=True):
     search: dict[str, int | float] = {}  # noqa: RUF012 (further defaults for `decode`, from its family)
     data: str  # the fingerprint of what it was trained on
     ordinary_words: str = ""  # of that data, for the linker
+    habits: Habits = NO_HABITS  # of that data, for a check by words
 
     @property
     def defaults(self) -> dict[str, Any]:

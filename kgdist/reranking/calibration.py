@@ -17,9 +17,9 @@ from kgdist.reranking.weights import NEVER, Expected, Weights
 Row = TypeVar("Row", Conversation, NBestRow)
 _LEAST_ROWS = 20
 _FOLDS = 10
-_PULL = 2.0  # towards the default weights, as from so many rows for each
+_PULL = 3.0  # towards the default weights, as from so many rows for each
 _SOFTNESS = 0.3  # a row so near a threshold counts for both sides, so that no lucky gap between two rows is chosen
-_SUPPORTS = (0.2, 0.35, 0.5, 0.65, 0.8)
+_SUPPORTS = (0.25, 0.4, 0.55, 0.7, 0.85)
 _CONFIDENCE = 0.95
 
 
@@ -53,7 +53,7 @@ class Outcomes:
         right = np.array([right_replies(own, chooser.language) for own in replies])
         given = np.array([[not reply.declined for reply in own] for own in replies])
         good = right | (~given & np.array([row.answerable is False for row in rows]))
-        signs = [[row.evidence.signs.get(name, 0) for name in chooser.weights.signs] for row in rows if row.evidence]
+        signs = [[own.get(name, 0) for name in chooser.weights.signs] for own in map(chooser.signs, rows)]
         return Outcomes(np.array(signs), good, given & ~right, given)
 
     def __getitem__(self, rows: np.ndarray) -> "Outcomes":
@@ -95,8 +95,8 @@ def _fit(outcomes: Outcomes, start: np.ndarray, max_wrong: float) -> tuple[np.nd
     if max_wrong:
         is_safe = 100 * _bound(outcomes.curve(scores, thresholds, outcomes.wrong), rows, 1 - _CONFIDENCE) <= max_wrong
         threshold = thresholds[is_safe.argmax()] if is_safe.any() else NEVER
-    else:  # of thresholds that are as accurate, the one with fewer wrong replies
-        values, shifts = outcomes.good - 0.1 * outcomes.wrong, np.linspace(-2, 2, 9)
+    else:  # of thresholds that are about as accurate, the one with fewer wrong replies
+        values, shifts = outcomes.good - 0.2 * outcomes.wrong, np.linspace(-2, 2, 9)
         gains = sum(np.exp(-(s**2) / 2) * outcomes.curve(scores, thresholds + _SOFTNESS * s, values) for s in shifts)
         threshold = thresholds[np.argmax(gains - 1e-6 * np.abs(thresholds))]
     return _regression(outcomes, start), float(threshold)
@@ -155,7 +155,7 @@ def calibrate(rows: Sequence[NBestRow], chooser: Chooser, max_wrong: float = 0.0
     rows = labelled(rows, max_wrong)
     rows = [rows[number] for number in np.random.default_rng(seed).permutation(len(rows))]
     weights = chooser.weights
-    supports = sorted({weights.support, *_SUPPORTS}, key=lambda one: abs(one - weights.support))
+    supports = [weights.support, *_SUPPORTS]  # of those that do as well, the first stays
     tried = {
         support: Outcomes.of(rows, Chooser(replace(weights, support=support), chooser.fallback, chooser.language))
         for support in (supports if any(row.hypotheses for row in rows) else supports[:1])

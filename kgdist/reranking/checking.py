@@ -8,8 +8,9 @@ from kgdist.config import BY_WORDS
 from kgdist.decoding.repetition import without_repeats
 from kgdist.knowledge.cross_encoder import cross_encoder_of
 from kgdist.knowledge.turns import Reader, is_question, reader_of
+from kgdist.records import NO_HABITS, Habits
 from kgdist.reranking.evidence import find_evidence
-from kgdist.reranking.nbest import Hypothesis, NBestRow
+from kgdist.reranking.nbest import NBestRow
 from kgdist.reranking.support import Grounds
 from kgdist.text import sentences
 
@@ -21,8 +22,8 @@ def grounds_of(row: NBestRow, reader: Reader) -> Grounds:
 class Checker:
     """Threads may share it."""
 
-    def __init__(self, name: str, language: str, device: str) -> None:
-        self._reader = reader_of(language)
+    def __init__(self, name: str, language: str, device: str, habits: Habits = NO_HABITS) -> None:
+        self._reader = reader_of(language, habits)
         self._score = None if name == BY_WORDS else cross_encoder_of(name, device)
 
     def with_evidence(self, rows: Sequence[NBestRow]) -> list[NBestRow]:
@@ -36,26 +37,33 @@ class Checker:
             return False
         return all(not reader.claimed(one) if is_question(one) else reader.is_polite(one) for one in parts)
 
-    def _support(self, reply: str, row: NBestRow, grounds: Grounds) -> float:
-        """That of its weakest statement. An answer must rest on a fact that answers, and chat must only invent none."""
+    def _checked(self, reply: str, row: NBestRow, grounds: Grounds) -> tuple[str, float]:
+        """What is sound of it, and the support of its weakest statement.
+
+        An answer must rest on a fact that answers, and loses later sentences that none backs. Chat must invent nothing.
+        """
         assert row.evidence
-        if row.evidence.act == "chat":
-            return float(not grounds.makes_up(reply, strictly=False))
+        if not (reply := without_repeats(reply, row.facts)).strip():
+            return reply, 0.0
+        if row.evidence.act in ("chat", "nod"):
+            return reply, float(not grounds.makes_up(reply, strictly=False))
         if row.evidence.act != "question":
-            return float(self._is_courteous(reply, row.evidence.act) and not grounds.makes_up(reply))
+            return reply, float(self._is_courteous(reply, row.evidence.act) and not grounds.makes_up(reply))
         statements = list(grounds.statements(reply))
-        answers = any(place in row.evidence.facts for one in statements for place in one.facts)
-        return min(one.support for one in statements) if answers else 0.0
+        if not statements or not statements[0].support:  # what follows may lean on it
+            return reply, 0.0
+        if not any(place in row.evidence.facts for one in statements if one.support for place in one.facts):
+            return reply, 0.0
+        if unbacked := [one.text for one in statements if not one.support]:
+            reply = " ".join(sentence for sentence in sentences(reply) if sentence not in unbacked)
+        return reply, min(one.support for one in statements if one.support)
 
     def with_support(self, row: NBestRow) -> NBestRow:
-        grounds = grounds_of(row, self._reader)
-
-        def checked(one: Hypothesis) -> Hypothesis:
-            sound = without_repeats(one.text, row.facts)
-            support = round(self._support(sound, row, grounds), 3) if sound.strip() else 0.0
-            return replace(one, support=support, shortened="" if sound == one.text else sound)
-
-        return replace(row, hypotheses=list(map(checked, row.hypotheses)))
+        grounds, checked = grounds_of(row, self._reader), []
+        for one in row.hypotheses:
+            sound, support = self._checked(one.text, row, grounds)
+            checked.append(replace(one, support=round(support, 3), shortened="" if sound == one.text else sound))
+        return replace(row, hypotheses=checked)
 
     def __call__(self, rows: Sequence[NBestRow]) -> list[NBestRow]:
         return list(map(self.with_support, self.with_evidence(rows)))

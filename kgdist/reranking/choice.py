@@ -21,8 +21,7 @@ COURTESIES = {
     "greeting": "Hello! What would you like to know?",
     "thanks": "You're welcome!",
     "goodbye": "Goodbye!",
-    "chat": "I see. Is there anything that you would like to know?",
-}
+} | dict.fromkeys(("chat", "nod"), "Is there anything else that you would like to know?")
 
 
 def listed(row: Conversation) -> NBestRow:
@@ -55,23 +54,32 @@ class Chooser:
     fallback: str
     language: str
 
+    def _supported(self, row: NBestRow) -> list[Hypothesis]:
+        """A model's wish to decline counts for nothing against a courtesy."""
+        is_withheld = row.declined and (row.evidence is None or row.evidence.act in ("question", "chat"))
+        passing = (one for one in row.hypotheses if not row.evidence or self.weights.supports(one, row.evidence))
+        return [] if is_withheld else list(passing)
+
+    def signs(self, row: NBestRow) -> dict[str, float]:
+        """Of whether its facts answer. A model sums up a subject's facts, but a quote must itself be to the point."""
+        signs = row.evidence.signs if row.evidence else {}
+        return (
+            signs | {"subject.quoted": 1 - signs.get("subject.cover", 0)}
+            if "subject" in signs and not self._supported(row)
+            else signs
+        )
+
     def candidates(self, row: NBestRow) -> list[Hypothesis]:
         """Those of the model's that may be given."""
-        if row.evidence is None:
-            return [] if row.declined else row.hypotheses
-        act = row.evidence.act
-        if act == "question" and (row.declined or not self.weights.answers(row.evidence)):
-            return []
-        if act == "chat" and row.declined:
-            return []
-        return [one for one in row.hypotheses if one.support and one.support >= self.weights.support]
+        is_asked = row.evidence is not None and row.evidence.act == "question"
+        return self._supported(row) if not is_asked or self.weights.answers(self.signs(row)) else []
 
     def _own_words(self, row: NBestRow) -> tuple[str, bool] | None:
         """What to say in place of a model, if anything, and whether that is a quote."""
         if (evidence := row.evidence) is None:
             return None
         may_quote = evidence.act in ("question", "chat") or evidence.is_entry
-        if may_quote and self.weights.answers(evidence):
+        if may_quote and evidence.quote and self.weights.answers(self.signs(row)):
             return evidence.quote, True
         is_chat_for_a_model = row.hypotheses and (row.facts or not row.declined)
         if evidence.act == "question" or (evidence.act == "chat" and not is_chat_for_a_model):

@@ -5,13 +5,15 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from kgdist.knowledge import english
-from kgdist.knowledge.turns import Reader, clauses, is_question, plain
-from kgdist.knowledge.words import key_of, keys_of
+from kgdist.knowledge.turns import Reader, is_question, plain
+from kgdist.knowledge.words import key_of
 from kgdist.records import Origin, as_heading
 from kgdist.reranking.nbest import Evidence, NBestRow
 from kgdist.reranking.weights import Weights
-from kgdist.text import count_words, sentences
+from kgdist.text import count_words, numbers, sentences
 
 Scorer = Callable[[Sequence[tuple[str, str]]], list[float]]
 
@@ -38,18 +40,25 @@ class _Case:
         row = self.row
         self.origins = row.origins or [Origin()] * len(row.facts)
         self.owners = row.fact_entities or [""] * len(row.facts)
-        self.turn = "".join(row.context[-1:]) if row.question is None else row.question
-        names = set(keys_of(" ".join(row.entities))) - {"the", "and", "of", "a"}
-        self.turn = (
-            " ".join(word for word in self.turn.split() if not {*keys_of(word)} & names)
-            if row.question is None
-            else self.turn
+        self.turn, self.names = (
+            "".join(row.context[-1:]) if row.question is None else row.question,
+            " ".join(row.entities),
         )
+        if row.question is None and not row.origins:  # the first releases' data does not say where its names stand
+            for name in row.entities:
+                self.turn = re.sub(re.escape(name), "", self.turn, flags=re.IGNORECASE)
+        # Facts that came with the question are about whatever it names.
+        self.are_given = bool(row.facts) and not (row.origins or row.fact_entities or row.entities)
+        self.has_subject = bool(row.entities) or self.are_given
+        if self.are_given:
+            self.names = " ".join(
+                [*self.reader.unknown_names(self.turn, row.facts), *english.LAST_OBJECT.findall(self.turn)]
+            )
         self.earlier = row.context[-3] if len(row.context) > 2 and self.reader.follows_up(self.turn) else ""
 
     def is_of_a_stranger(self, places: Sequence[int]) -> bool:
         """Whether it asks about a name that is neither its subject's nor in these facts."""
-        known = [*self.row.entities, *(text for n in places for text in (self.owners[n], self.row.facts[n]))]
+        known = [self.names, *(text for n in places for text in (self.owners[n], self.row.facts[n]))]
         return any(
             self.reader.unknown_names(turn, known) for turn in (self.turn, self.earlier * (not self.row.entities))
         )
@@ -57,7 +66,7 @@ class _Case:
     def is_anyones(self, places: Sequence[int]) -> bool:
         """Whether these facts are those of entities that were not asked about, as after "What is their address?"."""
         owners, turn = {self.owners[place] for place in places}, plain(self.turn)
-        if self.row.entities or not self.owners[places[0]] or english.SEARCHES.search(turn):
+        if self.has_subject or not self.owners[places[0]] or english.SEARCHES.search(turn):
             return False
         return len(owners) > 1 or self.is_of_a_stranger(places)
 
@@ -76,9 +85,15 @@ class _Case:
 
     def evidence(self, kind: str, signs: dict[str, float], places: Sequence[int], quote: str) -> Evidence:
         owner = self.owners[places[0]]
-        is_plain = self.row.entities == [owner] or key_of(owner) in key_of(quote) or self.origins[places[0]].is_entry
+        is_plain = self.has_subject == [owner] or key_of(owner) in key_of(quote) or self.origins[places[0]].is_entry
         signs = {kind: 1.0} | {f"{kind}.{name}": round(float(value), 3) for name, value in signs.items()}
         return Evidence(signs, list(places), quote if is_plain else as_heading(owner) + quote)
+
+    def unsaid(self, place: int, quote: str) -> float:
+        """For a quote that opens with yes or no, the share of the question's matters that its fact lacks."""
+        asked = (self.reader.asked if self.earlier else self.reader.matters)(self.turn)
+        told = self.reader.told(self.row.facts[place]) | self.reader.stated(self.row.facts[place])
+        return len(asked - told) / len(asked) if asked and english.YES_OR_NO.match(plain(quote)) else 0.0
 
     @property
     def length(self) -> float:
@@ -89,41 +104,41 @@ def _by_wording(case: _Case) -> Evidence | None:
     for place, origin in enumerate(case.origins):
         if origin.asked_for and not case.is_anyones([place]):
             kind = "entry" if "meaning" in origin.asked_for else "spelt_entry"
-            return case.evidence(kind, origin.asked_for, [place], case.row.facts[place][origin.heading :])
+            quote = case.row.facts[place][origin.heading :]
+            unsaid = origin.asked_for["single"] * case.unsaid(place, quote)
+            return case.evidence(kind, origin.asked_for | {"unsaid": unsaid}, [place], quote)
     return None
 
 
 def _by_words(case: _Case) -> Evidence | None:
     """The largest share of some clause's matters that one sentence of a fact has, with its heading."""
-    reader, names = case.reader, case.reader.matters(" ".join(case.row.entities))
-    parts = [clause for sentence in reader.questions(case.turn) or [case.turn] for clause in clauses(sentence)]
-    asked = [own for clause in parts if (own := reader.asked(clause) - names)]
-    topic = reader.asked(case.earlier) if not case.row.entities else set()
-    if not case.row.entities and len(parts) > 1:
-        asked = [set().union(*asked)] if asked else []
-    if not (asked := [own | topic for own in asked or [set()]] if topic else asked):
-        found = [
-            (1.0, place, case.parts(place)[1][0]) for place in range(len(case.row.facts) * bool(case.row.entities))
-        ]
-    else:
-        found = []
-        for place in range(len(case.row.facts)):
-            heading, quotes = case.parts(place)
-            for quote in quotes:
-                told = reader.told(f"{case.owners[place]} {heading}{quote}")
-                cover = max(len(own & told) / len(own) for own in asked)
-                found.append((cover if reader.is_english else math.ceil(cover), place, quote))
-    if not found or not (best := max(found, key=lambda one: one[0]))[0]:
+    reader = case.reader
+    asked = reader.asked_apart(case.turn, case.names)
+    if case.has_subject:  # the reply will say whether a number in the question is right
+        asked = [{one for one in own if not numbers(one)} or own for own in asked]
+    else:  # among all facts, half a question would match too many
+        asked = list(filter(None, [reader.asked(case.earlier).union(*asked)]))
+    found, said = [], reader.matters(case.turn)
+    for place in range(len(case.row.facts) if asked or case.has_subject else 0):
+        heading, quotes = case.parts(place)
+        for quote in quotes:
+            told = reader.told(case.owners[place] * (not case.has_subject) + f" {heading}{quote}")
+            covers = (sum(not told.isdisjoint((one, reader.cues.get(one))) for one in own) / len(own) for own in asked)
+            cover = max(covers, default=1.0)  # "Tell me about it"
+            found.append((cover if reader.is_english else math.ceil(cover), place, quote))
+    if not found or not (best := max(found, key=lambda one: (one[0], len(said & reader.matters(one[2])))))[0]:
         return None
     places = list(dict.fromkeys([best[1], *(place for cover, place, _ in found if cover >= min(best[0], 0.6))]))
-    if case.is_anyones(places) or case.is_of_a_stranger(range(len(case.row.facts)) if case.row.entities else places):
+    if case.is_anyones(places) or case.is_of_a_stranger(range(len(case.row.facts)) if case.has_subject else places):
         return None
     is_long = len(case.parts(best[1])[1]) > 1
-    return case.evidence("words", {"cover": best[0], "long": is_long}, places, best[2])
+    evidence = case.evidence("words", {"cover": best[0], "long": is_long}, places, best[2])
+    is_beyond_words = not asked and reader.topics(case.turn)  # only the model knows what it asks for
+    return replace(evidence, quote="") if is_beyond_words else evidence
 
 
 def _to_read(case: _Case) -> list[int]:
-    if case.row.entities:
+    if case.has_subject:
         return list(range(len(case.row.facts)))[:_MOST_OF_A_SUBJECT]
     known = [origin.closeness for origin in case.origins if origin.closeness is not None]
     least = max(known, default=0) - _CLOSENESS_SPAN
@@ -137,9 +152,9 @@ def _to_read(case: _Case) -> list[int]:
 
 def _question(case: _Case) -> str:
     """A follow-up gets the words of its topic."""
-    asked = " ".join(case.reader.questions(case.turn)) if case.row.entities else ""
+    asked = " ".join(case.reader.questions(case.turn)) if case.has_subject else ""
     topic = [word for word in re.findall(r"[\w'’-]+", case.earlier) if case.reader.claimed(word)]
-    return f"{(asked or case.turn)[-_LONGEST_QUESTION:]} {' '.join(topic[:8] * (not case.row.entities))}".strip()
+    return f"{(asked or case.turn)[-_LONGEST_QUESTION:]} {' '.join(topic[:8] * (not case.has_subject))}".strip()
 
 
 def _scored(score: Scorer, pairs: Sequence[Sequence[tuple[str, str]]]) -> list[list[float]]:
@@ -156,7 +171,7 @@ def _by_cross_encoder(cases: Sequence[_Case], score: Scorer) -> list[Evidence | 
     pairs = [[(case.question, case.row.facts[place]) for place in own] for case, own in zip(cases, read)]
     for case, own, scores in zip(cases, read, _scored(score, pairs)):
         case.scores, origins = dict(zip(own, scores)), case.origins
-        weight = 0 if case.row.entities else _CLOSENESS_WEIGHT
+        weight = 0 if case.has_subject else _CLOSENESS_WEIGHT
         case.best = max(own, key=lambda place: case.scores[place] + weight * (origins[place].closeness or 0))
 
     parts = [case.parts(case.best) for case in cases]
@@ -186,14 +201,18 @@ def _weighed(case: _Case, sentence: float, quote: str, alone: list[float]) -> Ev
     places = [best, *sorted(scores.keys() - {best}, key=lambda place: -scores[place])]
     if case.is_anyones([place for place in places if scores[place] > scores[best] - 2]):
         return None
-    asked = reader.asked(case.question) - reader.matters(" ".join(case.row.entities))
-    if case.row.entities and not alone:
+    asked = reader.asked(case.question, case.names)
+    if case.has_subject and not alone:
         if case.is_of_a_stranger(range(len(case.row.facts))):
             return None
         cover = max(len(asked & reader.told(fact)) for fact in case.row.facts) / len(asked) if asked else 1
-        return case.evidence("subject", {"score": scores[best], "cover": cover}, places, quote)
+        known = [origin.closeness - _USUAL_CLOSENESS for origin in case.origins if origin.closeness is not None]
+        nearest = max(known, default=(scores[best] + 2.5) / 30)  # without a dense retriever, what it is at that score
+        signs = {"score": scores[best], "cover": cover, "closeness": nearest, "length": case.length}
+        return case.evidence("subject", signs, places, quote)
     origin = case.origins[best]
-    heading = reader.matters(case.row.facts[best][: origin.heading]) if alone else set()
+    title = case.row.facts[best][: origin.heading]
+    heading = reader.told(title) if alone and not is_question(title) else set()  # a topic, and no answer
     signs = {
         "score": scores[best],
         "sentence": sentence,
@@ -203,6 +222,7 @@ def _weighed(case: _Case, sentence: float, quote: str, alone: list[float]) -> Ev
         "heading": len(asked & heading) / max(len(asked), 1),
         "stranger": case.is_of_a_stranger([best]),
         "of_entry": origin.is_entry,
+        "unsaid": case.unsaid(best, quote),
     }
     return case.evidence("passage", signs, places, quote)
 
@@ -210,10 +230,14 @@ def _weighed(case: _Case, sentence: float, quote: str, alone: list[float]) -> Ev
 def find_evidence(rows: Sequence[NBestRow], reader: Reader, score: Scorer | None) -> list[Evidence]:
     """With a cross-encoder's `score`, or else by words. A FAQ's wordings come first, and its answers' text after."""
     cases, usual = [_Case(row, reader) for row in rows], Weights()
+
+    def passes(evidence: Evidence | None) -> bool:
+        return evidence is not None and usual.answers(evidence.signs)
+
     found = list(map(_by_wording, cases))
-    left = [n for n, case in enumerate(cases) if case.row.facts and not usual.answers(found[n])]
+    left = [n for n, case in enumerate(cases) if case.row.facts and not passes(found[n])]
     open_cases = [cases[number] for number in left]
     for number, other in zip(left, _by_cross_encoder(open_cases, score) if score else map(_by_words, open_cases)):
-        if not found[number] or usual.answers(other):
+        if not found[number] or passes(other):
             found[number] = other
     return [evidence or Evidence() for evidence in found]

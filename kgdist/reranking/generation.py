@@ -73,10 +73,13 @@ def generate(config: Config) -> bool:
         decode=replace(searcher.config, **LAYOUT),
         reverse=reverse.fingerprint if reverse else "",
         language=dataset.manifest.knowledge.language,
+        habits=export.card.habits,
         recipes=list(config.recipes or ()),
     )
 
-    checker = Checker(header.decode.checker, header.language, config.device) if header.decode.check else None
+    checker = (
+        Checker(header.decode.checker, header.language, config.device, header.habits) if header.decode.check else None
+    )
 
     def work(spans: list[range]) -> Iterator[NBestRow]:
         found = searcher.search_parts(shown[span.start : span.stop] for span in spans)
@@ -119,7 +122,7 @@ def rescore(config: Config) -> bool:
     checks = decode.check and decode.checker != before.decode.checker
     if checks and header.control in KEEP_TRUE_FACTS:
         raise KgdistError(f"{path} lacks the facts that its model was given, so only `generate` can check it")
-    checker = Checker(decode.checker, header.language, config.device) if checks else None
+    checker = Checker(decode.checker, header.language, config.device, header.habits) if checks else None
     numbered = enumerate(row if decode.check else replace(row, evidence=None) for row in read_rows(path))
     given = list(map(_as_searched, read_rows(path)))  # it also finds damage before hours are spent
 

@@ -10,7 +10,7 @@ from kgdist.compression import decompressed
 from kgdist.config import Config, DecodeConfig
 from kgdist.errors import KgdistError
 from kgdist.formats import Versioned, decode_versioned
-from kgdist.records import Name, Origin
+from kgdist.records import NO_HABITS, Habits, Name, Origin
 from kgdist.settings import as_tree, continued
 from kgdist.text import count_words
 
@@ -23,7 +23,7 @@ class Hypothesis(msgspec.Struct, omit_defaults=True, gc=False):
     words: int
     reverse_log_prob: float | None = None  # log P(S | R)
     support: float | None = None  # by the facts, from 0 to 1
-    shortened: str = ""  # what is left of it, if the check found that it repeats itself
+    shortened: str = ""  # what is left of it, if the check took out a repeat or a sentence without grounds
     cut_short: bool = False  # by the search's limit on its length
 
     @property
@@ -46,7 +46,7 @@ class Evidence(msgspec.Struct):
     signs: dict[str, float] = {}  # none, if nothing could
     facts: list[int] = []  # the places of those that may, the best first
     quote: str = ""  # from the best
-    act: str = "question"  # or `chat`, `greeting`, `thanks` or `goodbye`
+    act: str = "question"  # or `chat`, `nod` ("Okay"), `greeting`, `thanks` or `goodbye`
 
     @property
     def is_entry(self) -> bool:
@@ -84,6 +84,7 @@ class Header(Versioned, kw_only=True):
     decode: DecodeConfig
     reverse: str = ""
     language: str = "english"  # of the facts
+    habits: Habits = NO_HABITS  # the model's
     recipes: list[str] | None = None  # the built-in ones that were named
 
 

@@ -12,6 +12,7 @@ from kgdist.text import numbers, sentences
 _IN_GROUPS = re.compile(r"\d(?:[ ().-]{0,2}\d){6,20}+(?![a-z])")  # as a phone number is
 _NAME = re.compile(r"(?<=[a-z,] )[A-Z][\w'’]+")
 _LONGEST_PLAIN_FACT = 8  # matters. A longer one may well say both "is" and "is not".
+_LONGEST_BARE_FACT = 3
 _MOST_CITED = 3
 
 
@@ -39,10 +40,10 @@ class Grounds:
     def __init__(self, facts: Sequence[str], names: Sequence[str], context: Sequence[str], reader: Reader) -> None:
         """`names` are those of the entities that the facts are about."""
         self._facts, self._reader, self._question = facts, reader, "".join(context[-1:])
-        self._matters, self._values = list(map(reader.told, facts)), list(map(_values, facts))
+        self._matters, self._values = list(map(reader.stated, facts)), list(map(_values, facts))
         self._long_numbers = list(map(_long_numbers, facts))
-        self._names, said = reader.matters(" ".join(names)), " ".join(context)
-        self._named = self._names.union(reader.matters(said), *self._matters)
+        self._names, said = reader.terms(" ".join(names)), " ".join(context)
+        self._named = reader.matters(" ".join([*names, said])).union(*self._matters)
         self._told, self._said = _values(" ".join(names)).union(*self._values), _values(said)
 
     def _holding(self, number: str) -> list[int]:
@@ -59,21 +60,37 @@ class Grounds:
             or not names <= self._named
         )
 
-    def _turns_round(self, clause: str) -> bool:
-        """Whether each plain fact on the clause's matter says the opposite, or gives another number."""
+    def _turns_round(self, clause: str, cited: list[int]) -> bool:
+        """Whether each fact on the clause's matter says the opposite, or gives another number."""
         if not (claimed := self._reader.claimed(clause) - self._names):
             return False
+        holders = [place for number in _long_numbers(clause) for place in self._holding(number)]
         places = [place for place, own in enumerate(self._matters) if claimed <= own]
+        if holders and all(claimed.isdisjoint(self._matters[place]) for place in holders):
+            return bool(places)  # as when a phone number is given for an address
         spelt = {str(n) for n, word in enumerate(english.NUMBERS, 1) if word in plain(clause).split()}
         values = _values(clause) or spelt
-        return bool(places) and all(
-            len(self._matters[place]) <= _LONGEST_PLAIN_FACT
-            and (
-                _negates(clause) != _negates(self._facts[place])
-                or (values and self._values[place] and values.isdisjoint(self._values[place]))
-            )
-            for place in places
-        )
+
+        def disagrees(place: int) -> bool:
+            parts = [part for part in clauses(self._facts[place]) if claimed <= self._reader.stated(part)]
+            is_plain = len(self._matters[place]) <= _LONGEST_PLAIN_FACT
+            differs = values and self._values[place] and values.isdisjoint(self._values[place])
+            return bool(is_plain and parts and (differs or all(_negates(part) != _negates(clause) for part in parts)))
+
+        return not set(places).isdisjoint(cited) and all(map(disagrees, places))
+
+    def _support(self, sentence: str, claimed: set[str]) -> Statement:
+        """Beside a bare fact, such as "There is an entry fee", one stray word may turn the meaning: "Entry is free"."""
+        cited, share = self._cited(sentence, claimed), len(claimed & set().union(*self._matters)) / len(claimed)
+        is_bare = all(len(self._matters[place]) <= _LONGEST_BARE_FACT for place in cited) and not numbers(sentence)
+        is_turned = any(self._turns_round(clause, cited) for clause in clauses(sentence))
+        return Statement(sentence, 0.0 if is_turned else share**3 if is_bare else share, cited)
+
+    def _says_little(self, sentence: str) -> list[int]:
+        """The facts behind one that has only a number, or only common words, as "The service is good" has."""
+        own = self._reader.matters(sentence) - self._names
+        shared = [place for place, matters in enumerate(self._matters) if len(own & matters) > 1]
+        return self._cited(sentence, set()) or shared[:1]
 
     def _cited(self, sentence: str, claimed: set[str]) -> list[int]:
         """The fewest facts that hold its numbers and matters. Of those that hold as much, the one most like it."""
@@ -88,11 +105,11 @@ class Grounds:
     def _yes_or_no(self, sentence: str, is_yes: bool) -> Statement:
         """A bare one needs a fact that says so in the question's own words."""
         reader = self._reader
-        asked = {term for term in reader.terms(self._question) if reader.asked(term) - self._names}
+        asked = reader.claimed(" ".join(reader.questions(self._question))) - self._names
         places = [
             place
             for place, fact in enumerate(self._facts)
-            if asked and asked <= reader.terms(fact) and _negates(fact) != is_yes
+            if asked and asked <= self._matters[place] and _negates(fact) != is_yes and not numbers(fact)
         ]
         return Statement(sentence, float(bool(places)), places[:1])
 
@@ -104,10 +121,8 @@ class Grounds:
             if self.makes_up(sentence, strictly=bool(claimed)):
                 yield Statement(sentence, 0.0, [])
             elif claimed:
-                share = len(claimed & set().union(*self._matters)) / len(claimed)
-                is_turned = any(map(self._turns_round, clauses(sentence)))
-                yield Statement(sentence, 0.0 if is_turned else share, self._cited(sentence, claimed))
-            elif not is_question(sentence) and (cited := self._cited(sentence, claimed)):
+                yield self._support(sentence, claimed)
+            elif not is_question(sentence) and (cited := self._says_little(sentence)):
                 yield Statement(sentence, 1.0, cited)
             elif sentence is parts[0] and (answer := english.YES_OR_NO.match(plain(sentence))):
                 statement = self._yes_or_no(sentence, bool(answer[1]))

@@ -1,6 +1,6 @@
 """How the features of a list count: in the paper's reranking score, and in the check."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +15,14 @@ NEVER = 1e9  # a threshold that nothing passes
 # For each kind of evidence, its constant and the weights of its signs. docs/answers.md says what they are.
 _SIGNS = {
     "passage": (
-        1.6,
-        {
-            "score": 0.09,
-            "sentence": 0.0,
-            "alone": 0.18,
-            "closeness": 2.2,
-            "length": -0.8,
-            "heading": 0.0,
-            "stranger": -1.0,
-            "of_entry": -1.0,
-        },
+        1.8,
+        {"score": 0.09, "sentence": 0.03, "alone": 0.14, "closeness": 3.5, "length": -0.85}
+        | {"heading": -1.5, "stranger": -1.0, "of_entry": -1.0, "unsaid": -4.0},
     ),
-    "subject": (2.4, {"score": 0.3, "cover": 2.0}),
-    "entry": (-5.0, {"votes": 3.0, "lead": 1.0, "spelling": 1.0, "meaning": 4.0}),
-    "spelt_entry": (-4.0, {"votes": 3.0, "lead": 1.0, "spelling": 4.0}),
-    "words": (-3.3, {"cover": 6.0, "long": -0.8}),
+    "subject": (1.5, {"score": 0.31, "cover": 1.9, "closeness": 9.2, "length": 1.5, "quoted": -2.0}),
+    "entry": (-4.4, {"votes": 4.0, "lead": 2.8, "spelling": 0.6, "meaning": 3.5, "single": 0.9, "unsaid": -1.5}),
+    "spelt_entry": (-3.6, {"votes": 6.0, "lead": 1.5, "spelling": 1.0, "single": 0.9, "unsaid": -1.5}),
+    "words": (-3.3, {"cover": 6.0, "long": -0.6}),
 }
 
 
@@ -60,7 +52,7 @@ class Weights(Versioned, kw_only=True, forbid_unknown_fields=True):
     reverse: str = ""
     checker: str = ""  # the one that the rest were fitted for
     threshold: float = 0.0  # facts answer a question if their signs' weighted sum is above it
-    support: float = 0.35  # the least that a reply must have
+    support: float | None = None  # the least that a reply must have; None follows the checker
     signs: dict[str, float] = msgspec.field(default_factory=_usual_signs)
     expected: Expected | None = None
 
@@ -76,11 +68,13 @@ class Weights(Versioned, kw_only=True, forbid_unknown_fields=True):
     def best(self, candidates: Sequence[Hypothesis]) -> Hypothesis:
         return max(candidates, key=lambda one: self.total(*one.features))
 
-    def sureness(self, evidence: Evidence) -> float:
-        return sum(self.signs.get(name, 0) * value for name, value in evidence.signs.items())
+    def answers(self, signs: Mapping[str, float]) -> bool:
+        return bool(signs) and sum(self.signs.get(name, 0) * value for name, value in signs.items()) > self.threshold
 
-    def answers(self, evidence: Evidence | None) -> bool:
-        return evidence is not None and bool(evidence.signs) and self.sureness(evidence) > self.threshold
+    def supports(self, one: Hypothesis, evidence: Evidence) -> bool:
+        """Behind a cross-encoder stands a model that puts things in its own words, and behind words one that copies."""
+        usual = 0.6 if evidence.signs.keys() & {"words", "spelt_entry"} else 0.25
+        return bool(one.support) and (one.support or 0) >= (usual if self.support is None else self.support)
 
     def require_fit(self, model: str, reverse: str, checker: str, what: object) -> None:
         if self.model and self.model != model:

@@ -11,6 +11,7 @@ from kgdist.reranking.nbest import Header, NBestRow, parse_row, read_header, rea
 from kgdist.settings import as_tree, differences
 
 IsCurrent = Callable[[int, NBestRow], bool]  # whether a stored row, by its number, still follows from the job's input
+_NOT_COMPARED = dict.fromkeys(("recipes", "language", "habits"))  # the rest of a header says all that these do
 
 
 def nbest_output(path: str | Path, overwrite: bool) -> Output:
@@ -27,7 +28,7 @@ class NBestWriter(PartedFile):
 
     def _same_job(self, path: Path, check_rows: bool) -> bool:
         try:
-            if changed := differences(*(as_tree(one) | {"recipes": None} for one in (read_header(path), self.header))):
+            if changed := differences(*(as_tree(one) | _NOT_COMPARED for one in (read_header(path), self.header))):
                 raise KgdistError(f"{path} was made differently: {'; '.join(changed)}")
             for number, row in enumerate(read_rows(path)) if check_rows else ():
                 if self._is_current and not self._is_current(number, row):

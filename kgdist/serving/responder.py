@@ -23,7 +23,7 @@ from kgdist.knowledge.store import FactStore, build_store
 from kgdist.knowledge.subjects import Subjects
 from kgdist.models.card import read_card, with_check
 from kgdist.progress import notice
-from kgdist.records import Citation, Conversation, Fact, RawConversation, Reply
+from kgdist.records import NO_HABITS, Citation, Conversation, Fact, RawConversation, Reply
 from kgdist.reranking.checking import Checker
 from kgdist.reranking.choice import Chooser, listed
 from kgdist.reranking.nbest import NBestRow
@@ -132,7 +132,10 @@ class Responder:
         if not model and build_config(*layers).decode.check is False:
             own = replace(own, threshold=-NEVER)
         self.chooser = Chooser(own, decode.fallback, config.knowledge.language)
-        self._checker = Checker(decode.checker, config.knowledge.language, self._device) if decode.check else None
+        habits = self.export.card.habits if self.export else NO_HABITS
+        self._checker = (
+            Checker(decode.checker, config.knowledge.language, self._device, habits) if decode.check else None
+        )
         self._has_cut = False
         self.use_facts(facts)
 

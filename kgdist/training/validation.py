@@ -122,7 +122,7 @@ class Validator:
             searcher = Searcher(model, self._tokenizer, config)
             lists = [with_hypotheses(listed(row), own, searcher) for row, own in zip(mine, searcher.search(mine))]
         if config.check:
-            lists = Checker(config.checker, self._language, str(self._group.device))(lists)
+            lists = Checker(config.checker, self._language, str(self._group.device), card.habits)(lists)
         own = list(map(Chooser(Weights(), config.fallback, self._language).reply, lists))
         return _figures([reply for replies in self._group.gather(own) for reply in replies], self._language)
 

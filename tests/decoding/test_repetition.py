@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +16,7 @@ FACTS = ["The phone number is 555-1234.", "Call 555-1234 to book.", "It is in Wa
         ("The phone is +44 20 7946 0000, and you can call 20 7946 0000.", "The phone is +44 20 7946 0000."),
         ("The phone number is 555-1234 and their phone number is 555-9876.", "The phone number is 555-1234."),
         ("It is at 12 Elm Street and they are located at 12 Elm Street.", "It is at 12 Elm Street."),
-        ("The view is stunning and stunning. Shall I book?", "The view is stunning."),
+        ("The view is stunning and stunning. Shall I book?", "The view is stunning. Shall I book?"),
         ("No, they do not allow pets, and they do not allow pets.", "No, they do not allow pets."),
         ("It is quiet. The beds are soft. It is quiet.", "It is quiet. The beds are soft."),
         ("The staff is friendly, friendly, and quick.", "The staff is friendly."),
@@ -61,8 +63,9 @@ WORDS = ["the", "view", "is", "good", "and", "or", "555-1234", "12", "Elm", "Str
 
 
 @given(st.lists(st.sampled_from(WORDS), max_size=30))
-def test_what_is_left_is_a_start_of_the_reply_and_repeats_nothing(words):
+def test_what_is_left_has_only_the_replys_words_in_order_and_repeats_nothing(words):
     left = without_repeats(reply := " ".join(words), [])
-    assert reply.startswith(left[:-1])
+    said = iter(re.findall(r"\w+", reply))
+    assert all(word in said for word in re.findall(r"\w+", left))
     assert not repeats(left, [])
     assert not repeats(reply, [reply])

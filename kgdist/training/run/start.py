@@ -1,27 +1,32 @@
 """What a run starts from: its streams, a new model in its engine, and perhaps the weights of an earlier one."""
 
 import contextlib
+import functools
+import itertools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from kgdist.cluster.group import Group
 from kgdist.cluster.identity import Identity
-from kgdist.config import USUAL_MAX_LENGTH, Config, Variant
+from kgdist.config import BY_WORDS, USUAL_MAX_LENGTH, Config, Variant
 from kgdist.data.dataset import TOKENIZER, Dataset
 from kgdist.data.examples import Ragged
 from kgdist.data.streams import Stream
-from kgdist.data.tokenizer import EOS
+from kgdist.data.tokenizer import EOS, SEP, Tokenizer
 from kgdist.decoding.search import TOKENS_PER_WORD
 from kgdist.errors import KgdistError
 from kgdist.models.card import ModelCard
 from kgdist.models.export import load_export
-from kgdist.models.families import build_model, size_settings
+from kgdist.models.families import build_model, size_settings, usual_check
 from kgdist.models.protocol import Model
 from kgdist.models.recurrent.network import RecurrentModel
 from kgdist.models.sharding import BackboneModel, whole_shape
 from kgdist.progress import notice
+from kgdist.records import NO_HABITS, Conversation, Habits
+from kgdist.reranking.habits import learn_habits
 from kgdist.training.batches.augmentation import Augmenter
 from kgdist.training.batches.sampler import BatchSampler
 from kgdist.training.engines.deepspeed_config import DeepSpeedFile
@@ -31,7 +36,7 @@ from kgdist.training.engines.recurrent.engine import RecurrentEngine
 from kgdist.training.engines.sharded import ShardedEngine
 from kgdist.training.engines.slices import Slices
 
-_COUNTED_EXAMPLES = 16_000
+_COUNTED_EXAMPLES, _READ_EXAMPLES = 16_000, 4_000
 
 
 def _first_targets(stream: Stream) -> Ragged:
@@ -46,6 +51,33 @@ def _longest_reply(dataset: Dataset, streams: list[Stream]) -> int:
         words = np.bincount(targets.owners, dataset.tokenizer.starts_word[targets.values], len(targets))
         longest.append(math.ceil(np.quantile(np.maximum(words, targets.lengths / TOKENS_PER_WORD), 0.999)))
     return max(longest)
+
+
+def _first_rows(stream: Stream, tokenizer: Tokenizer) -> Iterator[Conversation]:
+    """As text, each with the last turn of its context."""
+
+    @functools.cache
+    def text(tokens: tuple[int, ...]) -> str:
+        return tokenizer.decode(list(itertools.takewhile(SEP.__ne__, reversed(tokens)))[::-1])
+
+    examples = stream.read(0, min(stream.size, _READ_EXAMPLES))
+    for number in range(len(examples)):
+        parts = (
+            examples.source[number],
+            examples.target[number],
+            *map(examples.facts.__getitem__, examples.fact_numbers[number]),
+        )
+        turn, response, *facts = (text(tuple(part.tolist())) for part in parts)
+        yield Conversation([turn], response, facts=facts)
+
+
+def _habits(config: Config, dataset: Dataset, streams: list[Stream]) -> Habits:
+    """Only a family that is checked by words needs them."""
+    grounded = [
+        stream for stream in streams if stream.mix.task == "facts" and usual_check(config.model) == (True, BY_WORDS)
+    ]
+    rows = (row for stream in grounded for row in _first_rows(stream, dataset.tokenizer))
+    return learn_habits(rows, dataset.manifest.knowledge.language) if grounded else NO_HABITS
 
 
 def model_card(
@@ -65,6 +97,7 @@ def model_card(
         search=model.search,
         data=manifest.fingerprint,
         ordinary_words=manifest.ordinary_words,
+        habits=_habits(config, dataset, streams),
     )
 
 
