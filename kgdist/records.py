@@ -1,6 +1,6 @@
 """The rows that users bring and get back."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
@@ -11,6 +11,7 @@ OTHER_NAMES = {"context": "prompt", "response": "completion"}
 _TRUTHS = {"": None} | dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
 
 Name = str | int
+Role = Literal["user", "assistant"]
 RawName = str | int | float  # spreadsheets and data frames turn ids into numbers, and 12 into 12.0
 
 
@@ -34,6 +35,15 @@ def truth(value: bool | int | float | str | None) -> bool | None:
     if spelt not in _TRUTHS:
         raise ValueError(f"`answerable` must be true or false, and not {value!r}")
     return _TRUTHS[spelt]
+
+
+def usual_roles(turns: int) -> list[Role]:
+    """The sides alternate, and the last turn is the user's."""
+    return ["assistant" if (turns - place) % 2 == 0 else "user" for place in range(turns)]
+
+
+def unusual(roles: list[Role]) -> list[Role] | None:
+    return None if roles == usual_roles(len(roles)) else roles
 
 
 class Origin(Struct, frozen=True, omit_defaults=True):
@@ -63,6 +73,8 @@ class Conversation(Struct, omit_defaults=True, gc=False):
     answerable: bool | None = None  # False if the facts hold no answer, so that to decline is right
     origins: list[Origin] | None = None  # of the retrieved facts
     question: str | None = None  # the last turn without its entities' names, if it has any
+    system: str | None = None  # an instruction on how to reply
+    roles: list[Role] | None = None  # who spoke each turn, unless the sides alternate and the user spoke last
 
     @property
     def all_references(self) -> list[str]:
@@ -83,9 +95,17 @@ class RawConversation(Struct, gc=False):
     facts: str | Annotated[list[str | None], Meta(max_length=MAX_FACTS_PER_ENTITY)] | None = None
     gold_facts: str | list[str | None] | None = None
     answerable: bool | RawName | None = None
+    system: Any = None  # users may keep the name for other ends
+    roles: list[Role] | None = None
 
     def __post_init__(self) -> None:
         truth(self.answerable)
+        if self.roles and len(self.roles) != (len(self.context) if isinstance(self.context, list) else 1):
+            raise ValueError("`roles` must name one role for each turn of `context`")
+
+    def _roles(self) -> list[Role] | None:
+        turns = self.context if isinstance(self.context, list) else [self.context]
+        return unusual([role for role, turn in zip(self.roles or (), turns) if turn and not turn.isspace()])
 
     def clean(self) -> Conversation:
         return Conversation(
@@ -99,6 +119,8 @@ class RawConversation(Struct, gc=False):
             None if self.facts in (None, "") else _texts(self.facts),
             gold_facts=None if self.gold_facts is None else _texts(self.gold_facts),
             answerable=truth(self.answerable),
+            system=(self.system.strip() or None) if isinstance(self.system, str) else None,
+            roles=self._roles() if self.roles else None,
         )
 
 
@@ -185,6 +207,8 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     cut_short: bool = False  # by the search's limit on its length
     gold_facts: list[str] = []
     answerable: bool | None = None
+    system: str | None = None
+    roles: list[Role] | None = None
 
 
 class RawReply(Struct):

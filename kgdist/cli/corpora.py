@@ -11,7 +11,7 @@ from kgdist.models.card import read_vocabulary
 from kgdist.models.families import family_vocabulary
 from kgdist.preparing import prepare as preparation
 from kgdist.preparing.leaks import IN_FACTS
-from kgdist.preparing.stages import GOLD_RECALL, GOLD_ROWS
+from kgdist.preparing.stages import GOLD_RECALL, GOLD_ROWS, RESPELT, UNREAD_SYSTEM
 from kgdist.progress import notice
 from kgdist.settings import continued
 
@@ -46,9 +46,12 @@ def _vocabulary(request: Request, is_begun: bool) -> Vocabulary | None:
     paths = request.config.paths
     if paths.tokenizer:
         return read_vocabulary(paths.tokenizer)
+    has_one = is_begun and Dataset(paths.out).manifest.recipe["inputs"]["tokenizer"]
+    kept = read_vocabulary(paths.out) if has_one else None
     if is_begun and "model.backbone" not in request.typed():
-        return read_vocabulary(paths.out) if Dataset(paths.out).manifest.recipe["inputs"]["tokenizer"] else None
-    return family_vocabulary(request.config)
+        return kept
+    new = family_vocabulary(request.config)
+    return kept if kept and new and kept.tokenizer.has_ids_of(new.tokenizer) else new
 
 
 def prepare(request: Request) -> None:
@@ -65,7 +68,13 @@ def prepare(request: Request) -> None:
                     f"{copied:,} of {total:,} held-out responses stand word for word in the facts; "
                     "on those rows, perplexity and BLEU measure copying, not answering"
                 )
-            unknown = report.notes.get("unknown target tokens", 0) / report.notes.get("target tokens", 1)
+            if unread := report.notes.get(UNREAD_SYSTEM):
+                notice(
+                    f"{unread:,} rows of --{name} have a system prompt, which only a pretrained model reads; "
+                    "facts belong in --facts, or in a chat's `documents`"
+                )
+            lacked = sum(report.notes.get(note, 0) for note in ("unknown target tokens", RESPELT))
+            unknown = lacked / report.notes.get("target tokens", 1)
             if unknown > 0.01 and dataset.manifest.tokenizer.type == "backbone":
                 notice(
                     f"the backbone cannot write {unknown:.0%} of the tokens in --{name}; choose one for its language"
@@ -90,6 +99,7 @@ def inspect(request: Request) -> None:
     ]
     for row in summaries[shown].shown:
         parts = [
+            *[("system", row.system)] * bool(row.system),
             *(("context", turn) for turn in row.context),
             *(("fact", fact) for fact in row.facts or ()),
             ("target", row.response),

@@ -33,7 +33,7 @@ def _files(name: str, help: str, required: bool = False) -> Flag:
 _JSON = Flag("json", "json", "print the result as one JSON object", switch=True)
 _OVERWRITE = Flag("overwrite", "overwrite", "replace a different result under --out", switch=True)
 _DATA = _path("data", "a folder made by `kgdist prepare`, or its URL")
-_MODEL = _path("model", "a run folder or an export")
+_MODEL = _path("model", "a run folder, an export, or a pretrained model's folder or hub name")
 _NBEST = _path("nbest", "an N-best file")
 _REVERSE = _path("reverse", "a reverse model, for log P(S|R)", required=False)
 _WEIGHTS = _path("weights", "weights from `kgdist tune` or `kgdist calibrate`", required=False)
@@ -45,7 +45,11 @@ _ROWS = (
 )
 _MAX_WRONG = Flag("max-wrong", "evaluate.max_wrong", "answer all that it can with at most this per cent of rows wrong")
 _ANSWERING = (
-    _path("model", "a run folder or an export (default: none, and replies are quotes)", required=False),
+    _path(
+        "model",
+        "a run, an export, or a pretrained model's folder or hub name (default: replies are quotes)",
+        required=False,
+    ),
     _files("facts", "facts to answer from, or a prepared folder"),
     _REVERSE,
     _WEIGHTS,

@@ -19,16 +19,25 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _NOT_OF_A_WORD = re.compile(r"[\s\x00-\x1f\x7f-\x9f▁]")
 
 
-class StoredBackbone(msgspec.Struct):
+class StoredBackbone(msgspec.Struct, omit_defaults=True):
     definition: str  # the backbone's tokenizer.json
     size: int  # of its output layer, which may have rows to spare
     end: int
     unknown: int | None
     before: list[int]  # what it puts around a text
     after: list[int]
+    template: str = ""  # the chat template. Without one, texts are read word by word and the rest is unused
+    own_template: str = ""  # the fingerprint of the one that the backbone came with, if any
+    names: dict[str, str] = {}  # its special tokens, such as `bos_token`
+    marks: dict[str, str] = {}  # what the template replaces in users' texts
+    spaced: bool = True  # whether a reply begins with a space
+    decline: str = ""  # the sentence that declines
+    files: dict[str, bytes] = {}  # the tokenizer's other files, for an export
 
 
 class BackboneTokenizer(Tokenizer):
+    """It reads word by word, as data and models do that were made without a template."""
+
     def __init__(self, model: bytes, config: TokenizerConfig) -> None:
         require_extra("pretrained", "a pretrained model's tokenizer", "tokenizers")
         import tokenizers
@@ -64,9 +73,16 @@ class BackboneTokenizer(Tokenizer):
         ids[[EOS, DECLINE]] = stored.end
         return ids
 
-    def has_ids_of(self, other: "BackboneTokenizer") -> bool:
-        """Not by their files, which differ between versions of the library."""
+    def has_ids_of(self, other: Tokenizer) -> bool:
+        """And its chat template. Not by their files, which differ between versions of the library."""
+        if not isinstance(other, BackboneTokenizer):
+            return False
+        if self.stored.template and self.stored.own_template != other.stored.own_template:
+            return False
         return len(self) == len(other) and self._own.get_vocab() == other._own.get_vocab()
+
+    def lacking(self, text: str) -> list[str]:
+        return [character for character in set(text) if UNK in self.encode(character)]
 
     def backbone_token(self, number: int) -> str:
         return self._own.id_to_token(number) or ""

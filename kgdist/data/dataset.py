@@ -12,12 +12,13 @@ import msgspec
 import numpy as np
 
 from kgdist.config import Corpus, KnowledgeConfig, Split, TokenizerConfig
-from kgdist.data.backbone_tokenizer import BackboneTokenizer
+from kgdist.data.backbone_tokenizer import BackboneTokenizer, StoredBackbone
 from kgdist.data.examples import Examples
 from kgdist.data.remote import Mirror, Remote, is_url
 from kgdist.data.shards import block_in, read_block
 from kgdist.data.tokenizer import Tokenizer
 from kgdist.data.trained_tokenizer import TrainedTokenizer
+from kgdist.data.verbatim_tokenizer import VerbatimTokenizer
 from kgdist.errors import KgdistError
 from kgdist.files import verify
 from kgdist.formats import Versioned, decode_versioned, read_versioned
@@ -71,7 +72,10 @@ class Vocabulary:
 
 
 def load_tokenizer(model: bytes, config: TokenizerConfig) -> Tokenizer:
-    return (BackboneTokenizer if config.type == "backbone" else TrainedTokenizer)(model, config)
+    if config.type != "backbone":
+        return TrainedTokenizer(model, config)
+    has_template = msgspec.json.decode(model, type=StoredBackbone).template
+    return (VerbatimTokenizer if has_template else BackboneTokenizer)(model, config)
 
 
 class Dataset:

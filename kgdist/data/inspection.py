@@ -42,6 +42,7 @@ def _decoded(examples: Examples, number: int, tokenizer: Tokenizer) -> Conversat
         [tokenizer.decode(list(tokens)) for separator, tokens in runs if not separator],
         tokenizer.decode(examples.target[number].tolist()),
         facts=[tokenizer.decode(examples.facts[fact].tolist()) for fact in examples.fact_numbers[number]],
+        system=(tokenizer.decode(examples.system[number].tolist()) or None) if examples.system else None,
     )
 
 

@@ -20,6 +20,8 @@ HASH_FACTOR = 0x9E3779B97F4A7C15
 class Tokenizer(ABC):
     """No piece spans a space, so a text's ids are its words' ids joined, and each word is segmented once."""
 
+    is_verbatim = False  # or else it segments whole texts, with their spacing
+
     def __init__(self, model: bytes, config: TokenizerConfig, size: int) -> None:
         """`model` is all that is stored of it."""
         self.model, self.config, self._size = model, config, size
@@ -61,6 +63,30 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         return np.frombuffer(self.pack(text), self.dtype).tolist()
 
+    def lacking(self, text: str) -> list[str]:
+        """The characters of the text that it has no token for, if it is a backbone's."""
+        return []
+
+    def readable(self, text: str) -> str:
+        """With any such characters spelt in others."""
+        return text
+
+    def as_read(self, text: str) -> str:
+        """A fact as it stands in a prompt."""
+        return text
+
+    @functools.cached_property
+    def declining(self) -> list[int]:
+        """The target of a row that is to decline."""
+        return [DECLINE]
+
+    def declines(self, reply: str) -> bool:
+        """Whether a reply begins with the sentence that declines, if there is one."""
+        return False
+
+    def has_ids_of(self, other: "Tokenizer") -> bool:
+        return self.fingerprint == other.fingerprint
+
     def decode_all(self, sequences: list[list[int]]) -> list[str]:
         return list(map(self.decode, sequences))
 
@@ -89,6 +115,11 @@ class Tokenizer(ABC):
     def is_bare_space(self) -> np.ndarray:
         """The piece that opens a word whose first character has no piece with a space."""
         return np.array([piece == WORD_START for piece in self._pieces])
+
+    @functools.cached_property
+    def is_gap(self) -> np.ndarray:
+        """The tokens that end in white space and need no word after them, such as line breaks."""
+        return np.zeros(len(self), bool)
 
     @functools.cached_property
     def byte_values(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -17,6 +18,8 @@ from kgdist.text import LONGEST_WORD, normalized, split_punctuation
 _MIN_SUBWORDS = 280  # the special ids, 256 bytes and a few characters
 _TRAINING_WORDS = 300_000
 _DECODING_THREADS = 4
+LINE_BREAK = "\n"  # among the words to train on, it asks for a token of its own
+_LINE_BREAK_PIECE = "<br>"
 
 
 def _units(word: str, config: TokenizerConfig) -> list[str]:
@@ -29,21 +32,41 @@ class TrainedTokenizer(Tokenizer):
     def __init__(self, model: bytes, config: TokenizerConfig) -> None:
         self.processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         super().__init__(model, config, self.processor.get_piece_size())
+        line_break = self.processor.piece_to_id(_LINE_BREAK_PIECE)
+        self._line_break = line_break if self.processor.is_control(line_break) else None
+
+    def pack(self, text: str) -> bytes:
+        if self._line_break is None or LINE_BREAK not in text:
+            return super().pack(text)
+        lines = map(super().pack, text.strip().split(LINE_BREAK))
+        return np.array(self._line_break, self.dtype).tobytes().join(lines)
 
     def _word_ids(self, word: str) -> list[int]:
         # Unit by unit: given several, the word model would make one <unk> of a run of unknown ones.
         return [piece for unit in _units(word, self.config) for piece in self.processor.encode(unit)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.processor.decode(list(ids)).strip()
+        runs = itertools.groupby(ids, lambda token: token == self._line_break)
+        return "".join(
+            LINE_BREAK * len(list(run)) if breaks else self.processor.decode(list(run)).strip() for breaks, run in runs
+        ).strip()
 
     def decode_all(self, sequences: list[list[int]]) -> list[str]:
+        if self._line_break is not None:
+            return super().decode_all(sequences)
         threads = min(_DECODING_THREADS, 1 + len(sequences) // 1000)
         return [text.strip() for text in self.processor.decode(sequences, num_threads=threads)] if sequences else []
 
     @functools.cached_property
     def _pieces(self) -> list[str]:
-        return self.processor.id_to_piece(list(range(len(self))))
+        pieces = self.processor.id_to_piece(list(range(len(self))))
+        if self._line_break is not None:
+            pieces[self._line_break] = WORD_START
+        return pieces
+
+    @functools.cached_property
+    def is_gap(self) -> np.ndarray:
+        return np.arange(len(self)) == self._line_break
 
     @functools.cached_property
     def fragments(self) -> dict[int, bytes]:
@@ -88,7 +111,7 @@ def train_tokenizer(words: Counter[str], config: TokenizerConfig) -> TrainedToke
     units: Counter[str] = Counter()
     for word, count in words.items():
         for unit in _units(word[:LONGEST_WORD], config):
-            if "\0" not in unit:
+            if "\0" not in unit and word != LINE_BREAK:
                 units[unit] += count
     if subword:
         units = _within_alphabet(units, (config.vocab_size - SPECIALS - 256) * 3 // 4)
@@ -114,7 +137,8 @@ def train_tokenizer(words: Counter[str], config: TokenizerConfig) -> TrainedToke
         unk_id=UNK,
         bos_id=BOS,
         eos_id=EOS,
-        control_symbols=["<sep>"],  # unlike a user-defined symbol, no text can produce it
+        # Unlike a user-defined symbol, no text can produce one of these.
+        control_symbols=["<sep>", *[_LINE_BREAK_PIECE] * (LINE_BREAK in words)],
         num_threads=1,  # the model records this, and unigram's sums depend on it
         minloglevel=2,
     )

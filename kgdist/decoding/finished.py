@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -18,7 +19,7 @@ class Finished(msgspec.Struct, frozen=True, gc=False):
     text: str
     log_prob: float  # of `tokens` and EOS, with no length penalty and no contrast
     tokens: list[int]
-    declining: float  # the probability with which the model would rather not answer at all
+    declining: float  # the probability with which the model would rather not answer at all; inf if it has said so
     lacked_room: bool = False  # a hypothesis that met a limit on length was likelier than any that has ended
 
 
@@ -87,4 +88,12 @@ def _with_text(
     for count in found.sum(1).tolist():
         if not count:
             raise KgdistError("no reply meets the settings; lower decode.min_length or raise decode.block_ngrams")
-        yield list(itertools.islice(replies, count))
+        own = list(itertools.islice(replies, count))
+        yield _distinct_answers(own, tokenizer) if tokenizer.is_verbatim else own
+
+
+def _distinct_answers(replies: list[Finished], tokenizer: Tokenizer) -> list[Finished]:
+    """Replies may differ in their outer spaces alone. One that declines in words counts only if it is the best."""
+    best, others = replies[0], {one.text: one for one in replies[::-1] if not tokenizer.declines(one.text)}
+    kept = [best, *(one for one in replies[1:] if others.get(one.text) is one)]
+    return [replace(one, declining=math.inf) for one in kept] if tokenizer.declines(best.text) else kept

@@ -17,6 +17,9 @@ FIRST_BYTE = {2: 8, 3: 16, 4: 32}
 TRAIL_80, TRAIL_90, TRAIL_A0 = 64, 128, 256
 TWO_TRAILS = 1024  # byte-level BPE also has tokens of several bytes that begin or end within a character
 END = 512  # EOS has no kind, since a search treats it apart; this bit says whether it is allowed
+GAP = 2048  # a line break, or other white space that owes no word
+# Second bits, for a verbatim tokenizer's continuations and first bytes: they may open a word at the start or in a gap.
+OPENS, OPENS_IN_BYTES = 4096, 8192
 _ANY_TRAIL = TRAIL_80 | TRAIL_90 | TRAIL_A0
 # UTF-8 allows fewer bytes after these. After C2, the others would be control codes.
 _NARROW = {0xC2: TRAIL_A0, 0xE0: TRAIL_A0, 0xED: TRAIL_80 | TRAIL_90, 0xF0: TRAIL_90 | TRAIL_A0, 0xF4: TRAIL_80}
@@ -43,6 +46,7 @@ def token_rules(tokenizer: Tokenizer) -> np.ndarray:
     length = np.select([byte >= 0xF5, byte >= 0xF0, byte >= 0xE0, byte >= 0xC2], [0, 4, 3, 2])
     kinds = {
         0: tokenizer.unsayable | (np.arange(len(byte)) == EOS) | ((byte >= 0xC0) & (length == 0)),
+        GAP: tokenizer.is_gap,
         **{kind: length == size for size, kind in FIRST_BYTE.items()},
         TRAIL_A0: byte >= 0xA0,
         TRAIL_90: byte >= 0x90,
@@ -58,26 +62,33 @@ def token_rules(tokenizer: Tokenizer) -> np.ndarray:
     for token, spelling in tokenizer.fragments.items():
         if len(spelling) > 1 and kind[token]:
             rules[:, token] = _fragment_rules(spelling)
+    if tokenizer.is_verbatim:
+        rules[0, rules[0] == CONTINUATION] |= OPENS
+        rules[0, np.isin(rules[0], list(FIRST_BYTE.values()))] |= OPENS_IN_BYTES
     return rules
 
 
 def length_rules(config: DecodeConfig) -> np.ndarray:
-    """[steps left, words so far, whether the last is a bare space]: the kinds that may follow a whole character.
+    """[steps left, words so far, the last token: 1 for a bare space, 2 for a gap]: what may follow a whole character.
 
     They leave every hypothesis a way to a proper end. More steps left than the table has are as good as its last.
     """
     assert config.max_length
     least = max(config.min_length, 1)
-    steps_left, words, is_bare = np.ogrid[: least + max(FIRST_BYTE) + 1, : config.max_length + 1, :2]
+    steps_left, words, last = np.ogrid[: least + max(FIRST_BYTE) + 1, : config.max_length + 1, :3]
+    is_bare, in_gap = last == 1, (last == 2) | (words == 0)
     words_wanted = (least - words).clip(min=0)
     may_start = (is_bare == 0) & (words < config.max_length) & (steps_left > 0)
     conditions = {
         END: (is_bare == 0) & (words_wanted == 0),
         WORD_START: may_start,
         BARE_SPACE: may_start & (words_wanted.clip(min=1) < steps_left),
+        GAP: (is_bare == 0) & (words_wanted < steps_left),
+        OPENS: may_start & in_gap,
+        OPENS_IN_BYTES: may_start & in_gap & (words_wanted.clip(min=1) + max(FIRST_BYTE) - 1 <= steps_left),
     }
     for size, kind in ({1: CONTINUATION} | FIRST_BYTE).items():
-        conditions[kind] = (words > 0) & (steps_left - words_wanted >= size)
+        conditions[kind] = ~in_gap & (steps_left - words_wanted >= size)
     return functools.reduce(np.bitwise_or, (np.int16(kind) * holds for kind, holds in conditions.items()))
 
 
@@ -98,11 +109,14 @@ class RuleState:
         """Once some hypotheses, given as an index into [B, K], have said tokens with these `token_rules`."""
         kind, owes, trails = rules.unbind()
         starts_word = kind <= BARE_SPACE  # dead hypotheses may say anything, so the count is capped where it is used
-        return RuleState(self.words[parents] + starts_word, self.owed[parents] + owes, kind, trails)
+        words = self.words[parents]
+        starts_word |= (kind >= OPENS) & ((words == 0) | (self.last_kind[parents] == GAP))
+        return RuleState(words + starts_word, self.owed[parents] + owes, kind, trails)
 
     def allowed(self, by_length: Tensor) -> Tensor:
         """The kinds that each hypothesis may say, from the `length_rules` for the steps that are left."""
-        place = self.words.clamp(max=len(by_length) - 1).long() * 2 + (self.last_kind == BARE_SPACE)
+        last = (self.last_kind == BARE_SPACE) + 2 * (self.last_kind == GAP)
+        place = self.words.clamp(max=len(by_length) - 1).long() * 3 + last
         return torch.where(self.owed > 0, self.trails, by_length.take(place))
 
 

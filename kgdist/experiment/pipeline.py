@@ -35,7 +35,11 @@ def _generate(plans: list[Plan]) -> bool:
                 "control": control,
             }
             # Where a family searches in its own way, it does not share the other systems' settings.
-            own["decode"] = {key: getattr(system.config.decode, key) for key in read_card(system.run).search}
+            search = read_card(system.run).search
+            own["decode"] = {key: getattr(system.config.decode, key) for key in search}
+            own["decode"] |= {
+                key: search[key] for key in search if system.untrained and f"decode.{key}" not in system.typed
+            }
             if not generate(continuing(updated(plan.config, own), system.typed)):
                 unfinished.append(out)
     return all(map(Path.exists, unfinished))
@@ -67,7 +71,7 @@ def _report(out: Path, plans: list[Plan], synthetic: bool) -> Results:
 def _train(plans: list[Plan], shared: bool) -> None:
     """If they are `shared`, each task of a SLURM array takes its turn of the runs, with all its ranks."""
     task, tasks = work_share(Identity()) if shared else (0, 1)
-    for system in [system for plan in plans for system in (*plan.systems, plan.reverse)][task::tasks]:
+    for system in [system for plan in plans for system in (*plan.trained, plan.reverse)][task::tasks]:
         train(system.config)
 
 

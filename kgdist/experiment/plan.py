@@ -9,7 +9,7 @@ from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from kgdist.evaluation.controls import apply_control
 from kgdist.models.card import WEIGHTS
-from kgdist.models.families import FAMILY_SYSTEMS, PAPERS, family_name, family_settings, needs_recipe
+from kgdist.models.families import FAMILY_SYSTEMS, PAPERS, family_name, family_settings, needs_recipe, untrained_name
 from kgdist.models.storage import recorded_checksum
 from kgdist.progress import notice
 from kgdist.records import Conversation
@@ -26,10 +26,11 @@ class System:
     config: Config  # what it is trained with
     dataset: Dataset
     typed: set[str]  # the keys that the user chose for it
+    untrained: str = ""  # the pretrained model, for a system that only prompts it
 
     @property
     def run(self) -> Path:
-        return Path(self.config.paths.out)
+        return Path(self.untrained or self.config.paths.out)
 
     @property
     def fingerprint(self) -> str:
@@ -38,6 +39,8 @@ class System:
     @property
     def title(self) -> str:
         """A variant's name alone means the paper's model."""
+        if self.untrained:
+            return self.name.upper().replace("-PROMPTED", ", only prompted")
         family = family_name(self.config.model)
         return self.name.upper() + ("" if family == PAPERS or self.name not in self.config.variants else f" ({family})")
 
@@ -60,6 +63,10 @@ class Plan:
     def main(self) -> System | None:
         """The system that also answers with wrong facts."""
         return next((system for system in self.systems if system.name in ("mtask-r", "facts")), None)
+
+    @property
+    def trained(self) -> list[System]:
+        return [system for system in self.systems if not system.untrained]
 
     def nbest(self, system: System, split: str, control: str = "none") -> Path:
         return self.out / "nbest" / f"{system.name}.{split if control == 'none' else control}.jsonl"
@@ -163,6 +170,12 @@ def _make_plan(choices: Choices) -> Plan:
             systems.append(chosen)
     if not systems:
         raise KgdistError(f"none of experiment.systems can be trained on {dataset.location}")
+    by_backbone = {untrained_name(one.config.model): one for one in systems[::-1]}
+    systems += [
+        replace(one, name=f"{one.name}-prompted", untrained=backbone)
+        for backbone, one in by_backbone.items()
+        if backbone
+    ]
     return Plan(config, dataset, systems, system("reverse"), _controls(test, config))
 
 

@@ -44,7 +44,7 @@ class _Shown:
 def _curves(plan: Plan) -> str:
     """Dev perplexity by step, a panel for each corpus."""
     curves: dict[str, dict[tuple[int, str], list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
-    for number, system in enumerate(plan.systems):
+    for number, system in enumerate(plan.trained):
         for row in msgspec.json.Decoder().decode_lines((system.run / "validation.jsonl").read_bytes()):
             corpus, task = row["stream"].split("/")
             curves[corpus][number, task].append((row["step"], row["perplexity"]))
@@ -60,7 +60,7 @@ def _curves(plan: Plan) -> str:
         )
         axes.yaxis.set_major_formatter("{x:,.6g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
-    keys = {system.title: Line2D([], [], color=f"C{number}") for number, system in enumerate(plan.systems)}
+    keys = {system.title: Line2D([], [], color=f"C{number}") for number, system in enumerate(plan.trained)}
     if any(task == "autoencoder" for own in curves.values() for _, task in own):
         keys["repeating the facts"] = Line2D([], [], color="grey", linestyle=":")
     return _with_legend(figure, keys)

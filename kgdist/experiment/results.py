@@ -83,7 +83,7 @@ def _perplexities(plan: Plan, system: System, control: str) -> dict[str, Perplex
 
     return _cached(
         plan,
-        [system.fingerprint, system.dataset.manifest.fingerprint, control, plan.config.seed],
+        [read_header(plan.nbest(system, "test")).model, system.dataset.manifest.fingerprint, control, plan.config.seed],
         dict[str, Perplexity],
         work,
     )
@@ -122,10 +122,10 @@ class Entry:
 
 def _require_current(plan: Plan, system: System, path: Path) -> None:
     header, data = read_header(path), system.dataset.manifest.fingerprint
-    if header.data != data or read_card(system.run).data != data:
+    if header.data != data or not (system.untrained or read_card(system.run).data == data):
         raise KgdistError(f"{system.run} and {path} are not both from {system.dataset.location}; give the same --data")
     for run, recorded in ((system, header.model), (plan.reverse, header.reverse)):
-        if recorded != run.fingerprint:
+        if not run.untrained and recorded != run.fingerprint:
             raise KgdistError(f"{path} is from an earlier state of {run.run}; generate again with --overwrite")
 
 
@@ -210,7 +210,7 @@ def collect(plans: Sequence[Plan], synthetic: bool = False) -> tuple[Results, li
             for kind in ("perplexity", "word_perplexity")
         }
         means = {corpus: _mean(own) for corpus, own in by_corpus.items()}
-        is_control = number >= len(plans[0].systems)
+        is_control = number >= len(plans[0].trained)
         results.append(Result(name, runs[0].title, is_control, figures, means, runs[0].weights, values))
     summary = Results(
         data=Path(plans[0].dataset.location).resolve().name,

@@ -24,6 +24,8 @@ _CONTROLS = {
 
 
 def _training(system: System) -> str:
+    if system.untrained:
+        return f"{system.untrained} as it comes, given its facts in a prompt. Training paid if it beats this."
     variant = system.config.variants.get(system.config.variant)
     tasks = [_TASKS[mix.task].format(mix.corpus) for mix in variant.mix] if variant else ["to reply from facts"]
     return f"{DESCRIPTIONS[family_name(system.config.model)]}, trained {', and '.join(tasks)}."
@@ -40,6 +42,14 @@ def _against_baseline(result: Result, baseline: str) -> str:
         return ""
     verdict = "more than chance would give" if test.p_value < _LEVEL else "which chance could explain"
     return f" That is {test.difference:.1f} above {baseline}, {verdict}."
+
+
+def _what_training_did(before: Result, after: Result) -> Iterator[str]:
+    pairs = {name: [getattr(row.figures, name.lower()) for row in (before, after)] for name in ("accuracy", "BLEU")}
+    if changes := [
+        f"{name} from {old:.1f} to {new:.1f}" for name, (old, new) in pairs.items() if None not in (old, new)
+    ]:
+        yield f"Against the same model only prompted, training {after.title} took {', and '.join(changes)}."
 
 
 def findings(results: Results, entries: list[Entry]) -> Iterator[str]:
@@ -73,6 +83,9 @@ def findings(results: Results, entries: list[Entry]) -> Iterator[str]:
         yield f"With no model at all, the best baseline ({plain.title.lower()}) scores {plain.figures.bleu:.1f}." + (
             f" These do no better: {', '.join(beaten)}." if beaten else " Every system does better."
         )
+    for name, owner in owners.items():
+        if owner and owner.untrained:
+            yield from _what_training_did(by_name[name], by_name[name.removesuffix("-prompted")])
     if exact := [row for row in models if row.figures.number_precision is not None]:
         top = max(exact, key=lambda row: row.figures.number_precision or 0)
         yield f"{top.title} has the most right numbers: {top.figures.number_precision:.0f}% of those that it says."

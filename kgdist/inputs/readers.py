@@ -26,6 +26,7 @@ class RawExchange(RawConversation, gc=False):
     """A conversation whose response is known, as training and evaluation need. It may be blank."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if truth(self.answerable) is not False and self.response is msgspec.UNSET and not self.references:
             raise ValueError("Object missing required field `response`")
 

@@ -18,7 +18,7 @@ from kgdist.records import OTHER_NAMES
 EXTENSIONS = (".csv", ".tsv", ".xlsx", ".parquet")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
-_LIST_FIELDS = ("context", "references", "entities", "facts", "gold_facts", "aliases")
+_LIST_FIELDS = ("context", "references", "entities", "facts", "gold_facts", "aliases", "roles")
 _FAQ = ("question", "answer")
 _OTHER_LABELS = {other: name for name, other in OTHER_NAMES.items()}
 _OTHER_LABELS |= {other: name for name in _FAQ for other in (f"{name}s", name[0])}

@@ -1,21 +1,35 @@
 """What an export says of itself. Reading it needs no torch."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from kgdist.config import BY_WORDS, USUAL_MAX_LENGTH, DecodeConfig, KnowledgeConfig, ModelConfig, TokenizerConfig
+from kgdist.config import (
+    BY_WORDS,
+    USUAL_MAX_LENGTH,
+    Config,
+    DecodeConfig,
+    KnowledgeConfig,
+    ModelConfig,
+    TokenizerConfig,
+)
 from kgdist.data.dataset import MANIFEST, TOKENIZER, Dataset, Vocabulary, load_tokenizer
 from kgdist.errors import KgdistError
 from kgdist.files import verify
 from kgdist.formats import Versioned, read_versioned
-from kgdist.models.families import usual_check
+from kgdist.models.families import family_vocabulary, usual_check
 from kgdist.records import NO_HABITS, Habits
+from kgdist.settings import PRESETS, build_config, read_recipe
 
 CARD = "config.json"
 CARD_ASIDE = "kgdist.json"  # its name where config.json is another library's
 WEIGHTS = "model.safetensors"
+TOKENIZER_ASIDE = "kgdist-tokenizer.json"  # a backbone's, since other programs take tokenizer.model for SentencePiece's
+UNTRAINED = "untrained"  # the variant of a backbone that is only prompted
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_UNTRAINED_WORDS = 100
 
 
 class ModelCard(Versioned, kw_only=True):
@@ -62,16 +76,47 @@ def export_folder(path: str | Path) -> Path:
     raise KgdistError(f"{path} holds no exported model ({WEIGHTS} is missing); train one first, or check the path")
 
 
+def is_untrained(path: str | Path) -> bool:
+    """Whether it names a folder of transformers' own, or else can only be a model of the hub."""
+    folder = Path(path)
+    if not folder.exists():
+        return bool(_HUB_NAME.fullmatch(str(path))) and not folder.parent.exists()
+    is_ours = any((folder / name).exists() for name in (CARD_ASIDE, TOKENIZER_ASIDE))
+    return not is_ours and (folder / CARD).is_file() and b'"model_type"' in (folder / CARD).read_bytes()
+
+
+def _untrained_card(name: str) -> ModelCard:
+    return ModelCard(
+        variant=UNTRAINED,
+        reads_facts=True,
+        reverse=False,
+        model=ModelConfig(backbone=name),
+        tokenizer=TokenizerConfig("backbone", max_source_tokens=512, max_fact_tokens=128),
+        knowledge=build_config(read_recipe(PRESETS / "pretrained.toml")).knowledge,
+        tokenizer_checksum="",
+        max_length=_UNTRAINED_WORDS,
+        search={"beam_size": 1, "contrast": 0.0},
+        data="",
+    )
+
+
 def read_card(path: str | Path) -> ModelCard:
+    if is_untrained(path):
+        return _untrained_card(str(path))
     folder = export_folder(path)
     return read_versioned(folder / (CARD_ASIDE if (folder / CARD_ASIDE).exists() else CARD), ModelCard)
 
 
 def read_vocabulary(path: str | Path) -> Vocabulary:
     """That of a run, an export or a prepared folder, or of the one that a tokenizer file lies in."""
-    folder = Path(path).parent if Path(path).name == TOKENIZER else Path(path)
+    folder = Path(path).parent if Path(path).name in (TOKENIZER, TOKENIZER_ASIDE) else Path(path)
     if (folder / MANIFEST).is_file():
         return Vocabulary((dataset := Dataset(folder)).tokenizer, dataset.manifest.ordinary_words)
-    card, file = read_card(folder), export_folder(folder) / TOKENIZER
+    if (card := read_card(folder)).variant == UNTRAINED:
+        vocabulary = family_vocabulary(Config(model=card.model, tokenizer=card.tokenizer))
+        assert vocabulary
+        return vocabulary
+    if not (file := export_folder(folder) / TOKENIZER_ASIDE).exists():
+        file = file.with_name(TOKENIZER)
     verify(file, card.tokenizer_checksum)
     return Vocabulary(load_tokenizer(file.read_bytes(), card.tokenizer), card.ordinary_words)

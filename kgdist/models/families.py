@@ -50,6 +50,11 @@ def needs_recipe(system: str, config: ModelConfig) -> bool:
     return system == "pretrained" and not config.backbone
 
 
+def untrained_name(config: ModelConfig) -> str:
+    """What `--model` takes for the same model before training, if that can reply."""
+    return config.backbone
+
+
 def usual_check(config: ModelConfig) -> tuple[bool, str]:
     """Whether its replies are checked, and by what. The paper's are not, and only a backbone needs the extra."""
     return family_name(config) != PAPERS, CROSS_ENCODER if config.backbone else BY_WORDS
@@ -78,7 +83,7 @@ def family_vocabulary(config: Config) -> Vocabulary | None:
     _require_transformers()
     from kgdist.models.pretrained.hub import load_tokenizer
 
-    return Vocabulary(load_tokenizer(config.model.backbone, config.tokenizer), "")
+    return Vocabulary(load_tokenizer(config.model.backbone, config.tokenizer, config.decode.fallback), "")
 
 
 def build_model(config: ModelConfig, tokenizer: Tokenizer, reads_facts: bool) -> "Model":

@@ -79,6 +79,10 @@ class Model(nn.Module, ABC):
         """How many tokens it reads before it replies to these."""
         return len(examples.source.values) + (len(examples.facts.values) if self.reads_facts else 0)
 
+    def facts_read(self, examples: Examples) -> list[int]:
+        """How many of each example's facts it has room for."""
+        return examples.fact_counts.tolist()
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device

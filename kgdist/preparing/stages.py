@@ -21,6 +21,7 @@ from kgdist.data.examples import Examples, Ragged, encode_rows
 from kgdist.data.hashing import scramble
 from kgdist.data.shards import BLOCK_EXAMPLES, write_shard
 from kgdist.data.tokenizer import UNK, Tokenizer
+from kgdist.data.trained_tokenizer import LINE_BREAK
 from kgdist.files import write_bytes
 from kgdist.inputs.readers import Chunk
 from kgdist.knowledge.grounding import Grounder
@@ -40,6 +41,7 @@ Tally = dict[str, int]
 
 CONVERSATIONS = ("general", "train", "dev", "test")
 GOLD_ROWS, GOLD_RECALL = "rows with gold facts", "sum of their recalls, in millionths"
+RESPELT, UNREAD_SYSTEM = "characters of responses spelt in others", "with a system prompt that is not read"
 CORPUS_OF: dict[str, Corpus] = {"general": "general", "train": "grounded"}
 
 
@@ -262,6 +264,8 @@ def apply_split(space: Workspace, word_share: float, unseen: list[int], sample: 
             row = row_at(number)
             own = row.facts if row.facts and space.config.tokenizer.type != "word" else ()
             words.update(" ".join([*row.context, row.response or "", *own]).split())
+            if LINE_BREAK in (row.response or "").strip():
+                words[LINE_BREAK] += 1
         write_bytes(space.path("words", piece.number), msgspec.msgpack.encode(words))
         write_bytes(space.path("kept", piece.number), array_bytes(kept))
 
@@ -295,7 +299,12 @@ def encode(space: Workspace, tokenizer_config: TokenizerConfig, unseen: list[int
             linked = Counter(note for row, own in zip(given, rows) for note in _link_notes(row, bool(own.entities)))
             notes = gold_notes(grounder, rows) | linked
         cuts: Counter[str] = Counter()
-        examples = encode_rows(rows, tokenizer_of(space, tokenizer_config), cuts)
+        examples = encode_rows(rows, tokenizer := tokenizer_of(space, tokenizer_config), cuts)
+        if tokenizer.is_verbatim:
+            said = Counter("".join(row.response or "" for row in rows))
+            notes[RESPELT] = sum(said[character] for character in tokenizer.lacking("".join(said)))
+        else:
+            notes[UNREAD_SYSTEM] = sum(bool(row.system) for row in rows)
         notes |= {f"truncated {name}": count for name, count in cuts.items()}
         notes |= {
             "target tokens": len(examples.target.values),

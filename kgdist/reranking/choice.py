@@ -38,6 +38,8 @@ def listed(row: Conversation) -> NBestRow:
         question=row.question,
         gold_facts=row.gold_facts or [],
         answerable=row.answerable,
+        system=row.system,
+        roles=row.roles,
     )
 
 
@@ -107,6 +109,8 @@ class Chooser:
             fact_entities=row.fact_entities,
             gold_facts=row.gold_facts,
             answerable=row.answerable,
+            system=row.system,
+            roles=row.roles,
         )
         if candidates := self.candidates(row):
             best = self.weights.best(candidates)

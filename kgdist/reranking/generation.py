@@ -12,14 +12,14 @@ from kgdist.cluster.identity import identify
 from kgdist.config import BY_WORDS, Config
 from kgdist.data.dataset import Dataset
 from kgdist.data.examples import encode_rows
-from kgdist.decoding.search import Searcher
+from kgdist.decoding.declining import DecliningSearcher
 from kgdist.errors import KgdistError
 from kgdist.evaluation.controls import KEEP_TRUE_FACTS, apply_control
 from kgdist.files import fingerprint
 from kgdist.models.card import with_check
 from kgdist.models.export import Export, load_export
 from kgdist.models.scoring import score_examples
-from kgdist.records import Conversation
+from kgdist.records import Conversation, Origin
 from kgdist.reranking.checking import Checker
 from kgdist.reranking.choice import listed, with_hypotheses
 from kgdist.reranking.nbest import LAYOUT, Header, NBestRow, read_header, read_rows
@@ -47,6 +47,20 @@ def with_reverse_scores(reverse: Export, rows: Iterator[NBestRow]) -> Iterator[N
             yield replace(row, hypotheses=[replace(one, reverse_log_prob=next(scores)) for one in row.hypotheses])
 
 
+def as_read(export: Export, row: NBestRow) -> NBestRow:
+    """With its facts as they stood in the model's prompt. A quote keeps their own spelling."""
+    spelt = export.tokenizer.as_read
+
+    def moved(origin: Origin, fact: str) -> Origin:
+        heading, body = (
+            len(spelt(fact)) - len(spelt(fact[n:])) for n in (origin.heading, origin.heading + origin.lead)
+        )
+        return replace(origin, heading=heading, lead=body - heading)
+
+    facts, names = list(map(spelt, row.facts)), list(map(spelt, row.fact_entities))
+    return replace(row, facts=facts, fact_entities=names, origins=list(map(moved, row.origins, row.facts)))
+
+
 def load_on_this_rank(path: str, reverse: bool, device: str = "auto") -> Export:
     return load_export(path, claim_device(identify(), device)).require_direction(reverse)
 
@@ -61,7 +75,7 @@ def generate(config: Config) -> bool:
     rows = dataset.rows(corpus, config.split)
     shown = export.fitted(apply_control(rows, config.control, config.seed, dataset.manifest.knowledge.language))
     shown = [one if one.facts == row.facts else replace(one, origins=None) for row, one in zip(rows, shown)]
-    searcher = Searcher(export.model, export.tokenizer, export.card.decoding(config.decode), config.seed)
+    searcher = DecliningSearcher(export.model, export.tokenizer, export.card.decoding(config.decode), config.seed)
     header = Header(
         rows=len(rows),
         model=export.fingerprint,
@@ -86,7 +100,7 @@ def generate(config: Config) -> bool:
         for span in spans:
             lists = (with_hypotheses(listed(shown[number]), own, searcher) for number, own in zip(span, found))
             for number, row in zip(span, _with_features(lists, reverse, checker)):
-                yield _with_true_facts(row, rows[number]) if config.control in KEEP_TRUE_FACTS else row
+                yield _with_true_facts(row, rows[number]) if config.control in KEEP_TRUE_FACTS else as_read(export, row)
 
     return NBestWriter(output, header, config.decode.part_size).make(work)
 

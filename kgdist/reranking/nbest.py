@@ -10,7 +10,7 @@ from kgdist.compression import decompressed
 from kgdist.config import Config, DecodeConfig
 from kgdist.errors import KgdistError
 from kgdist.formats import Versioned, decode_versioned
-from kgdist.records import NO_HABITS, Habits, Name, Origin
+from kgdist.records import NO_HABITS, Habits, Name, Origin, Role
 from kgdist.settings import as_tree, continued
 from kgdist.text import count_words
 
@@ -62,11 +62,13 @@ class NBestRow(msgspec.Struct, omit_defaults=True):
     hypotheses: list[Hypothesis]
     declined: bool = msgspec.field(default_factory=bool)  # the model would rather not answer
     evidence: Evidence | None = None  # None if the list is not checked
-    fact_entities: list[str] = []  # these five are a grounded `Conversation`'s
+    fact_entities: list[str] = []  # the rest are a grounded `Conversation`'s
     origins: list[Origin] = []
     question: str | None = None
     gold_facts: list[str] = []
     answerable: bool | None = None
+    system: str | None = None
+    roles: list[Role] | None = None
 
 
 class Header(Versioned, kw_only=True):

@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from kgdist.errors import KgdistError
 from kgdist.inputs import json_rows
-from kgdist.records import MAX_TURNS, Conversation, Reply
+from kgdist.records import MAX_TURNS, Conversation, Reply, Role, unusual
 from kgdist.serving.responder import Responder
 
 MAX_TURN_CHARACTERS, MAX_CONTEXT_CHARACTERS = 20_000, 200_000
@@ -74,29 +74,33 @@ class ChatRequest(msgspec.Struct):
             raise KgdistError("n must be 1: the server gives one reply")
         return request
 
-    def _turns(self) -> list[str]:
+    def _turns(self) -> list[tuple[Role, str]]:
         """The user's and the assistant's. What the assistant says between its calls of tools is one turn."""
         spoken = [message for message in self.messages if message.role in ("user", "assistant")]
         while self.messages[-1].role in ("tool", "function") and spoken and spoken[-1].role == "assistant":
             spoken.pop()  # it is still to answer
         if not spoken or spoken[-1].role != "user" or not spoken[-1].text.strip():
             raise KgdistError("messages must end with one from the user that has text")
-        turns: list[str] = []
+        turns: list[tuple[Role, str]] = []
         for role, messages in itertools.groupby(spoken, lambda message: message.role):
             texts = [text for message in messages if (text := message.text).strip()]
-            turns += texts if role == "user" else [" ".join(texts)]
+            turns += [("user", text) for text in texts] if role == "user" else [("assistant", " ".join(texts))]
         return turns
 
     def conversation(self) -> Conversation:
-        turns = self._turns()
+        roles, turns = map(list, zip(*self._turns()))
+        instructions = (message.text.strip() for message in self.messages if message.role in ("system", "developer"))
+        system = "\n\n".join(filter(None, instructions))
         for what, texts, limit in (
             ("a turn has", [max(turns, key=len)], MAX_TURN_CHARACTERS),
-            ("the turns have", turns, MAX_CONTEXT_CHARACTERS),
+            ("the turns have", [system, *turns], MAX_CONTEXT_CHARACTERS),
             ("facts and entities have", [*(self.facts or ()), *(self.entities or ())], MAX_FACT_CHARACTERS),
         ):
             if (size := sum(map(len, texts))) > limit:
                 raise KgdistError(f"{what} {size:,} characters; the limit is {limit:,}")
-        return Conversation(turns, entities=self.entities, facts=self.facts)
+        return Conversation(
+            turns, entities=self.entities, facts=self.facts, system=system or None, roles=unusual(roles)
+        )
 
 
 class Completion:

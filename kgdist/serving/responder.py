@@ -59,11 +59,13 @@ def _checked(row: Conversation) -> Conversation:
     return converted(given, RawConversation, "a conversation").clean()
 
 
-def _row(context: str | Sequence[str], entities: Sequence[str] | None, facts: Sequence[str] | None) -> Conversation:
+def _row(
+    context: str | Sequence[str], entities: Sequence[str] | None, facts: Sequence[str] | None, system: str | None = None
+) -> Conversation:
     def as_list(value: Any) -> Any:
         return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
 
-    return _checked(Conversation(as_list(context), entities=as_list(entities), facts=as_list(facts)))
+    return _checked(Conversation(as_list(context), entities=as_list(entities), facts=as_list(facts), system=system))
 
 
 def _quoting_config(layers: Sequence[Layer]) -> Config:
@@ -194,7 +196,8 @@ class Responder:
             self._note_cutting()
         none: dict[str, Any] = {"facts": [], "fact_entities": None, "origins": None}
         pairs = zip(rows, self._grounder.ground_all(rows))
-        return [replace(found, **none) if row.facts == [] else found for row, found in pairs]
+        grounded = [replace(found, **none) if row.facts == [] else found for row, found in pairs]
+        return self.export.fitted(grounded) if self.export else grounded
 
     def _lists(self, rows: Sequence[Conversation]) -> list[NBestRow]:
         """Link, retrieve, rank the facts, search, and work out the features."""
@@ -219,10 +222,15 @@ class Responder:
         return map(self.chooser.reply, self.lists(rows))
 
     def reply(
-        self, context: str | Sequence[str], *, entities: Sequence[str] | None = None, facts: Sequence[str] | None = None
+        self,
+        context: str | Sequence[str],
+        *,
+        entities: Sequence[str] | None = None,
+        facts: Sequence[str] | None = None,
+        system: str | None = None,
     ) -> Answer:
         """Answer one context, oldest turn first. `entities` stand in for linking, and `facts` for retrieval."""
-        [row] = self._lists([_row(context, entities, facts)])
+        [row] = self._lists([_row(context, entities, facts, system)])
         reply, log_prob, weights = self.chooser.reply(row), 0.0, list[float]()
         if self._proposer:
             log_prob = self.chooser.weights.best(self.chooser.candidates(row) or row.hypotheses).log_prob
@@ -236,11 +244,12 @@ class Responder:
         *,
         entities: Sequence[str] | None = None,
         facts: Sequence[str] | None = None,
+        system: str | None = None,
     ) -> list[float]:
         """log P(R | S, F) of each of several replies to one context."""
         if not self._proposer:
             raise KgdistError("scores are a model's, and this responder has none")
-        [row] = self._ground([_row(context, entities, facts)])
+        [row] = self._ground([_row(context, entities, facts, system)])
         if self._checker and not row.entities:
             row, _ = _best_fact_first(row, *self._checker.with_evidence([listed(row)]))
         return self._proposer.scores(row, well_formed([replies] if isinstance(replies, str) else list(replies)))

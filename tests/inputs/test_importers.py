@@ -87,7 +87,8 @@ def test_parlais_two_formats(tmp_path, text):
 
 def test_chat_messages(tmp_path):
     turns = [
-        ("system", "We open at 9."),
+        ("system", "Be brief."),
+        ("tool", "We open at 9."),
         ("User", [{"type": "text", "text": "When?"}]),
         ("assistant", "At 9."),
         ("user", "Thanks"),
@@ -95,8 +96,8 @@ def test_chat_messages(tmp_path):
     rows, _, left_out = imported(
         tmp_path, "messages", {"a.jsonl": {"messages": [{"role": r, "content": c} for r, c in turns]}}
     )
-    assert [(row["context"], row["response"], row["facts"]) for row in rows] == [
-        (["When?"], "At 9.", ["We open at 9."])
+    assert [(row["context"], row["response"], row["facts"], row["system"]) for row in rows] == [
+        (["When?"], "At 9.", ["We open at 9."], "Be brief.")
     ]
     assert left_out == {"last turn without an answer": 1}
 

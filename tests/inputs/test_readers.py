@@ -144,7 +144,9 @@ def test_null_is_a_blank(tmp_path):
 
 
 SHAREGPT = {
-    "conversations": [{"from": who, "value": text} for who, text in [("system", "f"), ("human", "q"), ("gpt", "a")]]
+    "conversations": [
+        {"from": who, "value": text} for who, text in [("observation", "f"), ("human", "q"), ("gpt", "a")]
+    ]
 }
 IPYTHON = {
     "messages": [{"role": who, "content": text} for who, text in [("user", "q"), ("ipython", "f"), ("assistant", "a")]]
@@ -160,7 +162,7 @@ def imported(folder, kind, *contents):
     return read_rows(folder / "out/conversations.jsonl")
 
 
-@pytest.mark.parametrize("chat", [SHAREGPT, IPYTHON, {"system": "f", "prompt": "q", "completion": "a"}])
+@pytest.mark.parametrize("chat", [SHAREGPT, IPYTHON, {"documents": [{"text": "f"}], "prompt": "q", "completion": "a"}])
 def test_chats_in_each_shape(tmp_path, chat):
     [row] = imported(tmp_path, "messages", json.dumps([chat]))
     [direct] = read(tmp_path, "a.jsonl", json.dumps(chat))
@@ -169,6 +171,18 @@ def test_chats_in_each_shape(tmp_path, chat):
         == (direct.context, direct.response, ["f"])
         == (["q"], "a", ["f"])
     )
+
+
+def test_a_chat_keeps_its_roles_and_its_system_prompt_also_when_imported(tmp_path):
+    said = [("assistant", "Hi"), ("user", "a"), ("developer", "In verse."), ("user", "b\nc"), ("assistant", "d")]
+    chat = json.dumps({"system": "Be brief.", "messages": [{"role": who, "content": text} for who, text in said]})
+    imported(tmp_path, "messages", chat)
+    for name, content in (("a.jsonl", chat), ("b.jsonl", (tmp_path / "out/conversations.jsonl").read_text())):
+        [row] = read(tmp_path, name, content)
+        assert (row.context, row.roles) == (["Hi", "a", "b\nc"], ["assistant", "user", "user"])
+        assert row.system == "Be brief.\n\nIn verse." and not row.facts
+    with pytest.raises(KgdistError, match="one role for each turn"):
+        read(tmp_path, "c.jsonl", '{"context": ["a", "b"], "response": "c", "roles": ["user"]}')
 
 
 def test_only_a_line_feed_ends_a_line_of_aligned_files(tmp_path):

@@ -84,9 +84,9 @@ def test_it_learns_to_decline_and_warm_starts_another_run(backbone, data_for, tm
     )
     row = data.rows("grounded", "test")[0]
     assert Responder(tmp_path / "first", data.folder).reply(row.context).declined
-    assert (
-        not Responder(tmp_path / "first", data.folder, settings={"decode.decline_above": 1}).reply(row.context).declined
-    )
+    never = {"decode.decline_above": 1, "decode.check": False}
+    answer = Responder(tmp_path / "first", data.folder, settings=never).reply(row.context)
+    assert not answer.declined and answer.text != "Sorry, I don't know."
     warm = {"paths.init_from": str(tmp_path / "first"), "model.lora_rank": 2, "train.decline_share": 0.99}
     trained(data, tmp_path / "second", FEW, own, warm)
     assert losses(tmp_path / "second")[0] < losses(tmp_path / "first")[0] / 2
@@ -162,7 +162,7 @@ def test_without_the_extras_their_settings_say_what_to_install_and_all_else_work
     for arguments in (
         ["prepare", "--config", "pretrained", "--train", *corpus["train"], "--out", tmp_path / "data"],
         ["train", "--config", "pretrained", "--data", toy.folder, "--out", tmp_path / "other"],
-        ["evaluate", "--replies", tmp_path / "replies", "--nli", "any"],
+        ["perplexity", "--model", T5, "--data", toy.folder],
     ):
         assert without(*arguments).endswith("pip install '.[pretrained]'\n")
     assert without("serve", *answering).endswith("pip install '.[serve]'\n")

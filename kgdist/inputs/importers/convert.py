@@ -13,7 +13,7 @@ from kgdist.errors import KgdistError
 from kgdist.inputs import sources
 from kgdist.inputs.importers import dialogues, dstc, knowledge_track
 from kgdist.outputs import Output, require_apart
-from kgdist.records import Conversation, Fact
+from kgdist.records import Conversation, Fact, unusual
 from kgdist.text import sentences
 
 # A reader takes files and their encoding. It yields conversations, facts, and the reason for each omission.
@@ -41,7 +41,8 @@ def _shaped(item: Conversation | Fact, config: Config) -> list[Conversation] | l
     if isinstance(item, Fact):
         return [replace(item, text=text) for text in split(item.text)]
     facts = [text for fact in item.facts for text in split(fact)] if item.facts else None
-    return [replace(item, context=item.context[-config.history :], facts=facts)]
+    roles = item.roles and unusual(item.roles[-config.history :])
+    return [replace(item, context=item.context[-config.history :], facts=facts, roles=roles)]
 
 
 def convert(format_name: str, patterns: Sequence[str], config: Config) -> Imported:

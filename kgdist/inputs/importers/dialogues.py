@@ -11,12 +11,12 @@ import msgspec
 from kgdist.errors import KgdistError
 from kgdist.inputs import sources
 from kgdist.inputs.json_rows import converted, json_rows
-from kgdist.records import MAX_TURNS, Conversation
+from kgdist.records import MAX_TURNS, Conversation, Role, as_heading, unusual
 
 _NUMBERED = re.compile(r"(\d{1,9}) (.*)", re.DOTALL)
 _PERSONAS = ("your persona:", "partner's persona:")
 _USERS, _ASSISTANTS = ("user", "human"), ("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing")
-_SOURCES_OF_FACTS = ("system", "developer", "tool", "function", "ipython", "observation")
+_INSTRUCTIONS, _SOURCES_OF_FACTS = ("system", "developer"), ("tool", "function", "ipython", "observation")
 
 
 class _Dialogue:
@@ -26,17 +26,19 @@ class _Dialogue:
         self.name = name
         self.turns: list[str] = []
         self.facts: list[str] = []
+        self.roles: list[Role] = []
         self.unanswered = False
 
-    def hear(self, text: str) -> None:
+    def hear(self, text: str, role: Role = "user") -> None:
         if text.strip() and text.strip() != "__SILENCE__":
             self.turns = [*self.turns[1 - MAX_TURNS :], text.strip()]
+            self.roles = [*self.roles[1 - MAX_TURNS :], role]
             self.unanswered = True
 
     def answer(self, responses: Sequence[str], facts: Sequence[str] = ()) -> Conversation | str:
         row = Conversation(self.turns, responses[0], dialogue_id=self.name, references=list(responses[1:]) or None)
         row.facts = [*self.facts, *facts]
-        self.hear(responses[0])
+        self.hear(responses[0], "assistant")
         self.unanswered = False
         return row if row.context else "opening turn (it answers nothing, and stays as context)"
 
@@ -102,12 +104,24 @@ class _Message(msgspec.Struct):
     value: str | None = None
 
 
+class _Document(msgspec.Struct):
+    text: str
+    title: str | None = None
+
+
 class _Chat(msgspec.Struct):
+    documents: list[str | _Document] | None = None  # as `apply_chat_template` takes them
+    facts: str | list[str] | None = None
     messages: list[_Message] | None = None
     conversations: list[_Message] | None = None
     system: str | None = None
     prompt: str | list[_Message] | None = None
     completion: str | list[_Message] | None = None
+
+    def own_facts(self) -> list[str]:
+        given = [*([self.facts] if isinstance(self.facts, str) else self.facts or ()), *(self.documents or ())]
+        texts = (one if isinstance(one, str) else as_heading(one.title or "") + one.text for one in given)
+        return [text for text in texts if text.strip()]
 
     def turns(self) -> list[_Message]:
         turns = [_Message("system", self.system)] if self.system else []
@@ -122,24 +136,30 @@ def is_chat(row: dict[str, Any]) -> bool:
 
 
 def chat_rows(row: Any, name: str, where: str) -> Iterator[Conversation | str]:
-    """Each assistant turn is a response. System and tool messages are the chat's own facts."""
+    """Each assistant turn is a response. System messages instruct; documents and tool messages are its own facts."""
     chat, dialogue = converted(row, _Chat, where), _Dialogue(name)
     if not (is_chat(row) or "completion" in row):
         raise KgdistError(f"{where} has no `messages`, `conversations`, or `prompt` and `completion`")
+    dialogue.facts, instructions = chat.own_facts(), list[str]()
     for message in chat.turns():
         said_by, content = message.role or message.speaker, message.content or message.value or ""
         text = (content if isinstance(content, str) else " ".join(part.text for part in content)).strip()
         role = said_by.strip().lower()
-        if role not in (*_USERS, *_ASSISTANTS, *_SOURCES_OF_FACTS, "function_call"):
+        if role not in (*_USERS, *_ASSISTANTS, *_INSTRUCTIONS, *_SOURCES_OF_FACTS, "function_call"):
             raise KgdistError(f"{where}: unknown role {said_by!r}")
         if not text or role == "function_call":
             yield "message without text"
         elif role in _ASSISTANTS and message.weight != 0:
-            yield dialogue.answer([text])
+            roles = unusual(dialogue.roles)
+            if isinstance(answered := dialogue.answer([text]), Conversation):
+                answered.system, answered.roles = "\n\n".join(instructions) or None, roles
+            yield answered
+        elif role in _INSTRUCTIONS:
+            instructions.append(text)
         elif role in _SOURCES_OF_FACTS:
             dialogue.facts.append(text)
         else:
-            dialogue.hear(text)
+            dialogue.hear(text, "assistant" if role in _ASSISTANTS else "user")
     yield from dialogue.close()
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from kgdist.config import ModelConfig
 from kgdist.data.backbone_tokenizer import BackboneTokenizer
 from kgdist.data.examples import Examples, Ragged
-from kgdist.data.tokenizer import BOS, EOS, PAD, SEP, SPECIALS, UNK
+from kgdist.data.tokenizer import BOS, PAD, SEP, SPECIALS, UNK
 from kgdist.models.pretrained import hub
-from kgdist.models.pretrained.prompts import Prompter
+from kgdist.models.pretrained.prompts import TemplatePrompter, WordPrompter
 from kgdist.models.pretrained.weights import LoadedModel
 
 
@@ -24,7 +24,8 @@ class PromptedModel(LoadedModel):
         backbone = self.backbone
         self._tokenizer, self._ids = tokenizer, tokenizer.backbone_ids
         for_reply = min(2 * tokenizer.config.max_target_tokens, backbone.positions // 2) if backbone.is_causal else 0
-        self._prompter = Prompter(tokenizer, backbone.is_causal, backbone.positions - for_reply)
+        prompter = TemplatePrompter if tokenizer.is_verbatim else WordPrompter
+        self._prompter = prompter(tokenizer, backbone.is_causal, backbone.positions - for_reply)
         self.longest_reply = (for_reply or backbone.positions) - 1
 
     def prompts(self, examples: Examples, grounded: bool) -> Ragged:
@@ -33,8 +34,11 @@ class PromptedModel(LoadedModel):
 
     def replies(self, examples: Examples) -> tuple[Ragged, Ragged]:
         """In the backbone's ids: what it reads of each reply, and what it must predict, which is one token more."""
-        read, predicted = examples.target, examples.target.append(EOS)
+        read, predicted = examples.target, examples.labels
         return replace(read, values=self._ids[read.values]), replace(predicted, values=self._ids[predicted.values])
+
+    def facts_read(self, examples: Examples) -> list[int]:
+        return [self._prompter.prompt(examples, number, True)[1] for number in range(len(examples))]
 
     def prompt_tokens(self, examples: Examples) -> int:
         return len(self.prompts(examples, self.reads_facts).values)

@@ -13,10 +13,10 @@ from kgdist.config import KnowledgeConfig
 from kgdist.data.examples import Examples, Ragged
 from kgdist.data.hashing import among, scramble, uniform
 from kgdist.data.tokenizer import DECLINE, SEP, Tokenizer
-from kgdist.training.batches.words import FACTS, SOURCE, TARGET, Items, Lexicon, Tokens
+from kgdist.training.batches.rewriting import rewritten
+from kgdist.training.batches.words import FACTS, FEW_DIGITS_SHARE, SOURCE, TARGET, Items, Lexicon, Tokens
 
 _LONG_NUMBER = 4  # digits in a row; nobody says so many without grounds
-_FEW_DIGITS_SHARE = 0.3  # of new numbers are drawn from three digits, so that they repeat: those are the hard ones
 _ONE_TURN_SHARE = 0.3  # of the rows that vary
 _ALL_FACTS_SHARE = 0.12  # of the rows that lose their grounds lose every fact
 _NAMELESS_SHARE = 0.5  # of the rows that need no name
@@ -54,7 +54,7 @@ def _with_tokens(examples: Examples, places: np.ndarray, tokens: np.ndarray) -> 
     first, second = len(examples.source.values), len(values) - len(examples.facts.values)
     cut = values[:first], values[first:second], values[second:]
     source, target, facts = (Ragged(own, part.lengths) for own, part in zip(cut, parts))
-    return Examples(source, target, facts, examples.fact_counts)
+    return replace(examples, source=source, target=target, facts=facts)
 
 
 def vary_numbers(examples: Examples, rows: Original, share: float) -> Examples:
@@ -65,7 +65,7 @@ def vary_numbers(examples: Examples, rows: Original, share: float) -> Examples:
     keys = numbers.key[chosen].repeat(runs.lengths)
     draws = scramble(keys + runs.places.astype(np.uint64), Draw.DIGITS)
     few = scramble(keys + draws % np.uint64(3), Draw.FEW_DIGITS)
-    draws = np.where(uniform(keys, Draw.HAS_FEW_DIGITS) < _FEW_DIGITS_SHARE, few, draws)
+    draws = np.where(uniform(keys, Draw.HAS_FEW_DIGITS) < FEW_DIGITS_SHARE, few, draws)
     return _with_tokens(examples, runs.values, rows.lexicon.digit_tokens[draws % np.uint64(10)])
 
 
@@ -81,12 +81,18 @@ def vary_names(examples: Examples, rows: Original, share: float) -> Examples:
     return _with_tokens(examples, places[chosen], others[names.key[chosen] % np.uint64(len(others))])
 
 
+def vary_texts(examples: Examples, rows: Original, share: float) -> Examples:
+    """Both of those, for a tokenizer that may split a number or a name in one way here and in another there."""
+    return rewritten(examples, rows.lexicon, rows.seeds, rows.drawn(Draw.VARIES, share), rows.drawn(Draw.NAMES, 0.5))
+
+
 def keep_last_turn(examples: Examples, rows: Original, share: float) -> Examples:
     """As when a user asks straight away. A row whose target repeats a number of its context stays whole."""
     numbers, source = rows.numbers, examples.source
     repeats = numbers.examples_with((numbers.part == TARGET) & numbers.also_in(SOURCE), examples)
     chosen = rows.drawn(Draw.VARIES, share) & rows.drawn(Draw.ONE_TURN, _ONE_TURN_SHARE) & ~repeats
-    return replace(examples, source=source.tails(np.where(chosen, source.lengths_after_last(SEP), source.lengths)))
+    last = source.lengths_after_last(SEP)  # none, if the assistant spoke last
+    return replace(examples, source=source.tails(np.where(chosen & (last > 0), last, source.lengths)))
 
 
 def drop_unsaid_names(examples: Examples, rows: Original, share: float) -> Examples:
@@ -123,7 +129,7 @@ def _grounds(examples: Examples, seeds: np.ndarray, lexicon: Lexicon) -> np.ndar
 
 
 def remove_grounds(examples: Examples, rows: Original, share: float) -> Examples:
-    """A row loses the facts that its target rests on, and is then to decline: its target becomes DECLINE."""
+    """A row loses the facts that its target rests on, and is then to decline."""
     # Some rows lack their grounds already. They would teach the model to make numbers up.
     numbers, facts = rows.numbers, examples.fact_numbers
     long = np.flatnonzero((numbers.part == TARGET) & (numbers.places.lengths >= _LONG_NUMBER))
@@ -140,11 +146,8 @@ def remove_grounds(examples: Examples, rows: Original, share: float) -> Examples
     places = np.minimum(places, (2 * left.lengths - 1).repeat(counts) - places)
     kept = examples.facts.take(left.values[left.starts.repeat(counts) + places])
 
-    decline = Ragged(np.array([DECLINE], examples.target.values.dtype), np.array([1], np.int32))
-    targets = np.where(declines | (lost > 0), len(examples), np.arange(len(examples)))
-    return replace(
-        examples, target=Ragged.join([examples.target, decline]).take(targets), facts=kept, fact_counts=counts
-    )
+    examples = examples.with_target(rows.lexicon.tokenizer.declining, declines | (lost > 0))
+    return replace(examples, facts=kept, fact_counts=counts)
 
 
 class Augmenter:
@@ -152,8 +155,10 @@ class Augmenter:
         self, tokenizer: Tokenizer, knowledge: KnowledgeConfig, vary: float, decline: float, thin: float = 0.0
     ) -> None:
         self._lexicon = lexicon = Lexicon(tokenizer, knowledge.language)
+        self.rewrites = tokenizer.is_verbatim  # whether a target may grow
+        varying = (vary_texts,) if self.rewrites else (vary_numbers, vary_names)
         self._shares = {  # in their order, each with the share of the rows that it is for
-            **dict.fromkeys((vary_numbers, vary_names, keep_last_turn), vary),
+            **dict.fromkeys((*varying, keep_last_turn), vary),
             drop_unsaid_names: _NAMELESS_SHARE * knowledge.name_facts,
             thin_facts: thin,
             remove_grounds: decline,

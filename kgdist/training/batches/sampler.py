@@ -42,10 +42,16 @@ class Step:
         self._selection = stream.select(self._first, sampler.config.batch_size)
         self._augmenter = sampler.augmenter if stream.mix.task == "facts" else None
         self._lengths = self._selection.target_lengths()
+        self._whole: Examples | None = None
+        if self._augmenter and self._augmenter.rewrites:
+            self._whole = self.examples(np.arange(len(self._lengths)))
+            self._lengths = self._whole.target.lengths
         self.grounded = self._selection.has_facts()  # whether any of its examples has facts
-        self.tokens = int(self._lengths.sum()) + len(self._lengths)  # of its targets, before any is taught to decline
+        self.tokens = int(self._lengths.sum()) + len(self._lengths)  # of its targets, before any becomes DECLINE
 
     def examples(self, places: np.ndarray) -> Examples:
+        if self._whole:
+            return self._whole.take(places)
         examples, seeds = self._selection.examples(places), scramble(self._first + places, self.sampler.seed)
         return self._augmenter(examples, seeds) if self._augmenter else examples
 
@@ -57,5 +63,8 @@ class Step:
 
     def possible_targets(self) -> np.ndarray:
         """The tokens that its targets may hold on any rank."""
-        own = self._selection.targets().values
+        endings = [
+            part.window.endings[part.chosen] for part in self._selection.parts if part.window.endings is not None
+        ]
+        own = np.concatenate([self._selection.targets().values, *endings])
         return np.append(own, self._augmenter.new_targets) if self._augmenter else own

@@ -13,6 +13,7 @@ from kgdist.knowledge.store import offsets
 from kgdist.knowledge.words import key_of, language_of
 
 SOURCE, TARGET, FACTS = range(3)
+FEW_DIGITS_SHARE = 0.3  # of new numbers are drawn from three digits, so that they repeat: those are the hard ones
 _ALL = slice(None)
 _POWERS = np.cumprod(np.full(64, np.uint64(0x9E3779B97F4A7C15)))
 
@@ -75,12 +76,13 @@ class Lexicon:
     def __init__(self, tokenizer: Tokenizer, language: str) -> None:
         texts, stop_words = tokenizer.piece_texts, language_of(language).stop_words
         letters = ["".join(filter(str.isalnum, key_of(text))) if text.isprintable() else "" for text in texts]
+        self.tokenizer, self.stop_words = tokenizer, stop_words
         self.digit_tokens = np.array(tokenizer.digit_tokens)
         self._digits = np.full(len(texts), -1)
         self._digits[self.digit_tokens.astype(int)] = np.arange(len(self.digit_tokens))
         self._is_digit = self._digits >= 0
         self.has_digit = np.array([any(map(str.isdecimal, text)) for text in letters])
-        self._starts_word = tokenizer.starts_word | (np.arange(len(texts)) == SEP)
+        self._starts_word = tokenizer.starts_word | tokenizer.is_gap | (np.arange(len(texts)) == SEP)
         capitals = np.array([text[:1].isupper() and key not in stop_words for text, key in zip(texts, letters)])
         self.starts_name = tokenizer.starts_word & capitals
         self.name_tokens = np.flatnonzero(self.starts_name)

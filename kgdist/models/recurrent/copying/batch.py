@@ -99,7 +99,7 @@ def lay_out(examples: Examples, grounded: bool, sample: Sample | None, vocabular
     memory, memory_tokens = _memory(context, facts_by_example)
     last_turn = np.flatnonzero(turn == 0)
     last_turn_lengths = np.bincount(context.owners[last_turn])
-    inputs, targets = examples.target.prepend(BOS), examples.target.append(EOS).values
+    inputs, targets = examples.target.prepend(BOS), examples.labels.values
     return CopyingBatch(
         context=_side(context, context_roles, vocabulary),
         facts=_side(facts, fact_roles, vocabulary) if grounded else None,

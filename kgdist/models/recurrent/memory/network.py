@@ -45,7 +45,7 @@ class MemoryModel(RecurrentModel):
     def lay_out(
         self, examples: Examples, grounded: bool, share_prefixes: bool = False, sample: Sample | None = None
     ) -> MemoryBatch:
-        source, targets = examples.source.append(EOS), examples.target.append(EOS).values
+        source, targets = examples.source.append(EOS), examples.labels.values
         return MemoryBatch(
             source=PrefixTree.of(source) if share_prefixes else Sequences.of(source, self.vocabulary),
             bags=Bags.of(examples, self.vocabulary) if grounded else None,
