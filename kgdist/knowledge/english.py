@@ -124,6 +124,8 @@ CHATS = re.compile(
 # What follows says why a thing is asked for.
 PURPOSE = re.compile(r"\b(?:for (?:my|our|me|us)|in ?case|so that|so i|because)\b.*", re.IGNORECASE)
 NODS = re.compile(r"\W*(?:(?:ok|okay|alright|great|cool|nice|fine|perfect|good|i see|got it|understood)\W*){1,3}")
+# A clause with one of these asks for it, whatever else it says.
+PLAIN_ASKS = re.compile(r"\b(?:(?:tele)?phone|contact) (?:number|info)|\b(?:their|its|street) address|\btheir number")
 AGREES = re.compile(
     r"\W*(?:(?:ok|okay),? )?(?:ye\w+|yup|correct|right|true|sure|exactly|that(?:'s| is) (?:it|right|correct))\b"
 )
@@ -150,5 +152,6 @@ NAMES = re.compile(
     rf"\b(?i:of|at|about|for|does|is|has|called|try|call|contact|reach|know if|whether) (?:the )?({_CAPITALISED})"
     rf"|(?<=[a-z] )({_CAPITALISED})(?<=['’]s)\b"
     rf"|\b(?:number|address|rating|hours|location) (?:of|for) ({_LOWER})\W*$"
+    rf"|^({_CAPITALISED}|{_LOWER}) (?:phone number|address)(?: please)?\W*$"
     rf"|\b(?i:does) ({_LOWER}) (?:have|offer|serve|provide|allow)\b"
 )

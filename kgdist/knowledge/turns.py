@@ -28,6 +28,10 @@ def is_question(sentence: str) -> bool:
     return sentence.rstrip("'\"”’).! ").endswith(_QUESTION_MARKS)
 
 
+def _asks(sentence: str) -> bool:
+    return bool(re.search(r"\?(?!\w+=)", sentence) or english.ASKS.search(plain(sentence)))  # but not in a web address
+
+
 def clauses(sentence: str) -> list[str]:
     return _CLAUSE_END.split(sentence)
 
@@ -39,6 +43,7 @@ class Reader:
         self._terms, self.is_english = language_of(language).terms, language.lower() == "english"
         self._heads: dict[str, str] = {}
         self._heads = self._by_first_word(english.SYNONYMS)
+        self.attributes = set(self._heads.values())
         self._related, self.cues = self._by_first_word(english.RELATED), dict(habits.cues)
         self._asking = self._listed(english.ASKING, *TURNING_WORDS)
         self._talking = self._asking | self._listed(english.TALKING, english.CALENDAR, english.POLITE) | {*habits.talk}
@@ -81,8 +86,9 @@ class Reader:
     def asked_apart(self, turn: str, names: str) -> list[set[str]]:
         """What each clause of its questions is about."""
         parts = (part for sentence in self.questions(turn) or [turn] for part in clauses(sentence))
+        parts = (found[0] if (found := english.PLAIN_ASKS.search(plain(part))) else part for part in parts)
         asked = [own for part in parts if (own := self.asked(english.PURPOSE.sub("", part), names))]
-        return [own for own in asked if own - self._vague] or asked
+        return [own for own in asked if own - self._vague or "number" in own] or asked
 
     def claimed(self, statement: str) -> set[str]:
         """The matters that would need a fact behind them. Numbers are judged apart."""
@@ -107,7 +113,7 @@ class Reader:
         if not (self.is_english and re.search("[a-z]", plain(turn))):
             return list(filter(is_question, sentences(turn)))
         own = [one for one in sentences(turn) if not english.CHATS.search(plain(one))]
-        asking = [one for one in own if is_question(one) or english.ASKS.search(plain(one))]
+        asking = [one for one in own if _asks(one)]
         asking = [one for one in asking if not self.courtesy(one) or english.POINTS_BACK.search(plain(one))]
         are_keywords = count_words(turn) <= _MOST_KEYWORDS and not english.SPEAKS.search(plain(turn))
         return asking or [one for one in own if are_keywords and self.claimed(one) and not self.courtesy(one)]
@@ -119,7 +125,7 @@ class Reader:
         if not (questions := self.questions(turn)):
             kind = self.courtesy(turn) if self.is_english else None
             return "chat" if not kind or (context[1:] and english.AGREES.match(plain(turn))) else kind
-        if not context[1:] or any(is_question(one) or english.ASKS.search(plain(one)) for one in questions):
+        if not context[1:] or any(map(_asks, questions)):
             return "question"
         own = self.claimed(turn)  # keywords, within a conversation
         return "question" if len(own) > 2 or not own.isdisjoint({*self._heads, *self._related}) else "chat"

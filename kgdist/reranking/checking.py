@@ -62,7 +62,10 @@ class Checker:
         grounds, checked = grounds_of(row, self._reader), []
         for one in row.hypotheses:
             sound, support = self._checked(one.text, row, grounds)
-            checked.append(replace(one, support=round(support, 3), shortened="" if sound == one.text else sound))
+            parts = row.evidence.parts if row.evidence and row.evidence.act == "question" and support else []
+            cited = {place for statement in grounds.statements(sound) for place in statement.facts} if parts else set()
+            missed, shortened = sum(map(cited.isdisjoint, filter(None, parts))), "" if sound == one.text else sound
+            checked.append(replace(one, support=round(support, 3), shortened=shortened, missed=missed))
         return replace(row, hypotheses=checked)
 
     def __call__(self, rows: Sequence[NBestRow]) -> list[NBestRow]:

@@ -72,16 +72,19 @@ class Chooser:
         )
 
     def candidates(self, row: NBestRow) -> list[Hypothesis]:
-        """Those of the model's that may be given."""
+        """Those of the model's that may be given, and that answer as many parts of the question as any does."""
         is_asked = row.evidence is not None and row.evidence.act == "question"
-        return self._supported(row) if not is_asked or self.weights.answers(self.signs(row)) else []
+        passing = self._supported(row) if not is_asked or self.weights.answers(self.signs(row)) else []
+        fewest = min((one.missed for one in passing), default=0)
+        return [one for one in passing if one.missed == fewest]
 
     def _own_words(self, row: NBestRow) -> tuple[str, bool] | None:
         """What to say in place of a model, if anything, and whether that is a quote."""
         if (evidence := row.evidence) is None:
             return None
         may_quote = evidence.act in ("question", "chat") or evidence.is_entry
-        if may_quote and evidence.quote and self.weights.answers(self.signs(row)):
+        is_rightly_withheld = row.declined and not all(evidence.parts)  # the model has seen that a part has no answer
+        if may_quote and evidence.quote and not is_rightly_withheld and self.weights.answers(self.signs(row)):
             return evidence.quote, True
         is_chat_for_a_model = row.hypotheses and (row.facts or not row.declined)
         if evidence.act == "question" or (evidence.act == "chat" and not is_chat_for_a_model):

@@ -1,5 +1,6 @@
 """Whether a row's facts answer its question: the signs of it, and the words to quote if they do."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ _USUAL_CLOSENESS = 0.55
 _LONGEST_QUESTION = 300  # characters
 _SHORT = 40  # words. Such a fact is quoted whole.
 _LEAST_NEWS, _ECHO_PENALTY = 3, 5  # a sentence with fewer matters than that beside the question's only echoes it
+_COVERS = 0.6  # of a clause's matters, for a fact to be an answer to it
 _HOPELESS = -9  # the score of a passage none of whose sentences is worth reading
 
 
@@ -119,22 +121,27 @@ def _by_words(case: _Case) -> Evidence | None:
     else:  # among all facts, half a question would match too many
         asked = list(filter(None, [reader.asked(case.earlier).union(*asked)]))
     found, said = [], reader.matters(case.turn)
+    parts: list[list[int]] = [[] for _ in asked]
     for place in range(len(case.row.facts) if asked or case.has_subject else 0):
         heading, quotes = case.parts(place)
         for quote in quotes:
             told = reader.told(case.owners[place] * (not case.has_subject) + f" {heading}{quote}")
-            covers = (sum(not told.isdisjoint((one, reader.cues.get(one))) for one in own) / len(own) for own in asked)
-            cover = max(covers, default=1.0)  # "Tell me about it"
-            found.append((cover if reader.is_english else math.ceil(cover), place, quote))
-    if not found or not (best := max(found, key=lambda one: (one[0], len(said & reader.matters(one[2])))))[0]:
+            covers = [sum(not told.isdisjoint((one, reader.cues.get(one))) for one in own) / len(own) for own in asked]
+            covers = covers if reader.is_english else list(map(math.ceil, covers))
+            found.append(
+                (max(covers, default=1.0), len(said & reader.matters(quote)), place, quote)
+            )  # "Tell me about it"
+            for part in itertools.compress(parts, (cover >= _COVERS for cover in covers)):
+                part.append(place)
+    cover, _, best, quote = max(found, key=lambda one: one[:2], default=(0, 0, 0, ""))
+    if not cover:
         return None
-    places = list(dict.fromkeys([best[1], *(place for cover, place, _ in found if cover >= min(best[0], 0.6))]))
+    places = list(dict.fromkeys([best, *(place for own, _, place, _ in found if own >= min(cover, _COVERS))]))
     if case.is_anyones(places) or case.is_of_a_stranger(range(len(case.row.facts)) if case.has_subject else places):
         return None
-    is_long = len(case.parts(best[1])[1]) > 1
-    evidence = case.evidence("words", {"cover": best[0], "long": is_long}, places, best[2])
-    is_beyond_words = not asked and reader.topics(case.turn)  # only the model knows what it asks for
-    return replace(evidence, quote="") if is_beyond_words else evidence
+    evidence = case.evidence("words", {"cover": cover, "long": len(case.parts(best)[1]) > 1}, places, quote)
+    is_beyond_words = not asked and reader.topics(case.turn, case.names)  # only the model knows what it asks for
+    return replace(evidence, quote="" if is_beyond_words else evidence.quote, parts=parts if parts[1:] else [])
 
 
 def _to_read(case: _Case) -> list[int]:

@@ -117,7 +117,7 @@ def _with_true_facts(row: NBestRow, true: Conversation) -> NBestRow:
 
 
 def _as_searched(row: NBestRow) -> str:
-    searched = [replace(one, reverse_log_prob=None, support=None, shortened="") for one in row.hypotheses]
+    searched = [replace(one, reverse_log_prob=None, support=None, shortened="", missed=0) for one in row.hypotheses]
     return fingerprint(replace(row, hypotheses=searched, evidence=None))
 
 

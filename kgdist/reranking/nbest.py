@@ -24,6 +24,7 @@ class Hypothesis(msgspec.Struct, omit_defaults=True, gc=False):
     reverse_log_prob: float | None = None  # log P(S | R)
     support: float | None = None  # by the facts, from 0 to 1
     shortened: str = ""  # what is left of it, if the check took out a repeat or a sentence without grounds
+    missed: int = 0  # how many parts of the question it leaves out, though facts answer them
     cut_short: bool = False  # by the search's limit on its length
 
     @property
@@ -46,6 +47,7 @@ class Evidence(msgspec.Struct):
     signs: dict[str, float] = {}  # none, if nothing could
     facts: list[int] = []  # the places of those that may, the best first
     quote: str = ""  # from the best
+    parts: list[list[int]] = []  # of a question that asks several things: the facts that answer each
     act: str = "question"  # or `chat`, `nod` ("Okay"), `greeting`, `thanks` or `goodbye`
 
     @property

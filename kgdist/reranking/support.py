@@ -70,6 +70,8 @@ class Grounds:
             return bool(places)  # as when a phone number is given for an address
         spelt = {str(n) for n, word in enumerate(english.NUMBERS, 1) if word in plain(clause).split()}
         values = _values(clause) or spelt
+        if _values(clause) and (claimed & self._reader.attributes).difference(*self._matters):
+            return True  # "You can call them at 18 Alder Street"
 
         def disagrees(place: int) -> bool:
             parts = [part for part in clauses(self._facts[place]) if claimed <= self._reader.stated(part)]

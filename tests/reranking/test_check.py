@@ -69,6 +69,17 @@ def test_each_statement_cites_its_own_fact_and_what_none_backs_is_left_out():
     assert [(one.text[:10], one.fact) for one in reply.citations] == [("The number", 0), ("The addres", 1)]
 
 
+def test_a_question_in_two_parts_gets_both_or_is_left_to_the_model():
+    both = "They are at 18 Alder Street, and the number is 555-201-7744."
+    assert replied("Where is it, and what's their number?", "They are at 18 Alder Street.", both).reply == both
+    assert replied("Where is it, and what's their number?", both, facts=FACTS[1:], declined=True).declined
+
+
+def test_an_address_is_not_given_for_a_phone_number():
+    asked = "Where is it, and how do I contact them?"
+    assert replied(asked, "Call them at 18 Alder Street.", facts=FACTS[1:]).reply == FACTS[1]
+
+
 def test_nothing_is_said_twice():
     assert replied("Phone?", "Call 555-201-7744 and their number is 555-201-7744.").reply.count("7744") == 1
 
