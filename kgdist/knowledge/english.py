@@ -27,7 +27,7 @@ noise noisy
 """
 # Words that lead from a question to a fact. "Cheap" and "pricey" do, but a reply must say the one that its fact does.
 RELATED = """
-phone digits ring cell mobile
+phone digits ring cell mobile reachable touch talk
 address situated street directions
 cost pricey expensive inexpensive cheap affordable rent rental pay budget costly free
 rating score rank
@@ -62,7 +62,7 @@ information details detail place places restaurant hotel property apartment hous
 clinic attraction venue establishment spot business shop store guys available offer serve sell allow permit accept
 welcome bring take come go use play perform make include stay eat friendly average user customer total full fully direct
 line inside first already still usually considered known suitable options facilities services policy machine listed
-live range overall seem nightly residence
+live range overall seem nightly residence main via grateful
 """
 # A reply may use them without any fact behind it: to be polite, to act, or to say who holds a view.
 TALKING = """

@@ -22,7 +22,7 @@ _MOST_PASSAGES, _MOST_SENTENCES = 4, 12  # that a cross-encoder reads for one qu
 _MOST_OF_A_SUBJECT = 10
 _CLOSENESS_SPAN = 0.15  # a passage so much further from the question than the nearest is not read
 _CLOSENESS_WEIGHT = 20  # in choosing a passage, against the cross-encoder's score
-_USUAL_CLOSENESS = 0.55
+_USUAL_CLOSENESS, _USUAL_PROSE = 0.55, 0.7
 _LONGEST_QUESTION = 300  # characters
 _SHORT = 40  # words. Such a fact is quoted whole.
 _LEAST_NEWS, _ECHO_PENALTY = 3, 5  # a sentence with fewer matters than that beside the question's only echoes it
@@ -203,6 +203,12 @@ def _by_cross_encoder(cases: Sequence[_Case], score: Scorer) -> list[Evidence | 
     return [_weighed(case, *best, alone) for case, best, alone in zip(cases, chosen, _scored(score, pairs))]
 
 
+def _prose(text: str) -> float:
+    """The share of its words in lower case. A list of names or figures matches many questions, and answers few."""
+    words = text.split()
+    return sum(word[0].isalpha() and not word[0].isupper() for word in words) / len(words)
+
+
 def _weighed(case: _Case, sentence: float, quote: str, alone: list[float]) -> Evidence | None:
     scores, best, reader = case.scores, case.best, case.reader
     places = [best, *sorted(scores.keys() - {best}, key=lambda place: -scores[place])]
@@ -218,7 +224,8 @@ def _weighed(case: _Case, sentence: float, quote: str, alone: list[float]) -> Ev
         signs = {"score": scores[best], "cover": cover, "closeness": nearest, "length": case.length}
         return case.evidence("subject", signs, places, quote)
     origin = case.origins[best]
-    title = case.row.facts[best][: origin.heading]
+    quotes = case.parts(best)[1]
+    is_long, title = len(quotes) > 1, case.row.facts[best][: origin.heading]
     heading = reader.told(title) if alone and not is_question(title) else set()  # a topic, and no answer
     signs = {
         "score": scores[best],
@@ -227,6 +234,8 @@ def _weighed(case: _Case, sentence: float, quote: str, alone: list[float]) -> Ev
         "closeness": (origin.closeness or _USUAL_CLOSENESS) - _USUAL_CLOSENESS,
         "length": case.length,
         "heading": len(asked & heading) / max(len(asked), 1),
+        "prose": _prose(case.row.facts[best]) - _USUAL_PROSE if is_long else 0,
+        "opens": is_long and quote == quotes[0],
         "stranger": case.is_of_a_stranger([best]),
         "of_entry": origin.is_entry,
         "unsaid": case.unsaid(best, quote),

@@ -15,9 +15,9 @@ NEVER = 1e9  # a threshold that nothing passes
 # For each kind of evidence, its constant and the weights of its signs. docs/answers.md says what they are.
 _SIGNS = {
     "passage": (
-        1.8,
+        1.6,
         {"score": 0.09, "sentence": 0.03, "alone": 0.14, "closeness": 3.5, "length": -0.85}
-        | {"heading": -1.5, "stranger": -1.0, "of_entry": -1.0, "unsaid": -4.0},
+        | {"heading": -1.5, "stranger": -1.0, "of_entry": -1.0, "unsaid": -4.0, "prose": 2.0, "opens": 0.0},
     ),
     "subject": (1.5, {"score": 0.31, "cover": 1.9, "closeness": 9.2, "length": 1.5, "quoted": -2.0}),
     "entry": (-4.4, {"votes": 4.0, "lead": 2.8, "spelling": 0.6, "meaning": 3.5, "single": 0.9, "unsaid": -1.5}),
