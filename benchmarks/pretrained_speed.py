@@ -1,15 +1,15 @@
-"""A backbone under kgdist and under transformers' own `Seq2SeqTrainer` and `generate`, taking turns.
+"""Backbones under kgdist and under TRL and transformers, taking turns, each in a process of its own.
 
-python -m benchmarks.pretrained_speed --data DATA
+python -m benchmarks.pretrained_speed --trl FOLDER [--corpus FOLDER] [RACE ...]
 
-Both get the same model, batches, prompts, precision, dropout, clipping and fused Adam.
+It fails if a ratio is below its target, or if training takes more memory than its peer's.
 """
 
 import argparse
 import json
 import sys
-import tempfile
-import time
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -17,11 +17,8 @@ from statistics import median
 from benchmarks.harness import KGDIST, flags, hardware, log_rows, settings, take_turns, timed, token_rate, training
 from benchmarks.workload import Language, write_corpus
 from kgdist.cli.request import columns
-from kgdist.config import Mix
-from kgdist.data.dataset import MANIFEST, Dataset
-from kgdist.data.examples import encode_rows
-from kgdist.data.streams import Stream
-from kgdist.data.tokenizer import EOS
+from kgdist.config import Config
+from kgdist.data.dataset import MANIFEST
 from kgdist.files import remove
 from kgdist.settings import load_config
 
@@ -30,160 +27,136 @@ SAME_ROWS = (
     "train.vary_share=0",
     "train.decline_share=0",
     "train.thin_share=0",
-    "train.validation_rows=8",
+    "train.validation_rows=2",
     "train.validate_every=1000000",
 )
+EXACT, NO_PROMPT_GRADIENT = "model.prompt_gradient=true", "model.prompt_gradient=false"
+WARM_UP = 2
 
 
-def generated_data(work: Path) -> Path:
-    """Lengths are near those of questions on reviews: prompts of about 150 tokens, and replies of 30."""
-    if not (work / "data" / MANIFEST).exists():
-        inputs = write_corpus(work / "corpus", Language(300), 0, 6_000, 2_000, words=(14, 19))
-        own = settings("knowledge.retriever=lexical", "knowledge.top_k=4", "holdout.rows=256")
-        timed(*KGDIST, "prepare", "--config", "pretrained", *flags(inputs), "--out", work / "data", *own)
-    return work / "data"
+@dataclass(frozen=True)
+class Job:
+    backbone: str
+    facts: int
+    batch_size: int
+
+    @property
+    def pairs(self) -> tuple[str, ...]:
+        return f"model.backbone={self.backbone}", f"train.batch_size={self.batch_size}", EXACT, *SAME_ROWS
+
+    def config(self, *changes: str) -> Config:
+        return load_config(["pretrained"], [*self.pairs, *changes])
+
+    def prepared(self, work: Path, corpus: Path | None = None) -> Path:
+        """Without a `corpus`, rows are generated, with lengths near those of questions on reviews."""
+        if not (work / "data" / MANIFEST).exists():
+            if corpus:
+                inputs = {name: [corpus / f"{name}.jsonl.gz"] for name in ("train", "dev", "test", "facts")}
+            else:
+                inputs = write_corpus(work / "corpus", Language(300), 0, 6_000, 2_000, words=(14, 19))
+            facts = self.facts if corpus else self.facts * 2 // 3  # made-up words take more tokens
+            own = settings(*self.pairs, "knowledge.retriever=lexical", f"knowledge.top_k={facts}", "holdout.rows=256")
+            timed(*KGDIST, "prepare", "--config", "pretrained", *flags(inputs), "--out", work / "data", *own)
+        return work / "data"
 
 
-def _device():
-    import torch
-
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+JOBS = {"chat": Job("HuggingFaceTB/SmolLM2-135M-Instruct", 8, 8), "t5": Job("google/flan-t5-small", 6, 16)}
 
 
-def _now() -> float:
-    import torch
-
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def _prompts(tokenizer, examples) -> list[list[int]]:
-    from kgdist.models.pretrained.prompts import Prompter
-
-    prompts = Prompter(tokenizer, is_causal=False, room=1 << 20)(examples, grounded=True)
-    return [prompts[number].tolist() for number in range(len(prompts))]
+@dataclass(frozen=True)
+class Turn:
+    rate: float
+    tokens: int = 0
+    peak_gb: float = 0.0
 
 
-def trainer_rate(data: Path, steps: int, warm_up: int, *pairs: str) -> float:
-    """Target tokens a second, after the warm-up. Rows are tokenised beforehand, and padded batch by batch."""
-    import torch
-    import transformers
-
-    from kgdist.cluster.device import choose_precision
-    from kgdist.models.pretrained.weights import load_network
-
-    config, dataset = load_config(["pretrained"], pairs), Dataset(data)
-    size, ids = config.train.batch_size, dataset.tokenizer.backbone_ids
-    examples = Stream(dataset, Mix("grounded", "facts"), config.seed).read(0, size * (warm_up + steps))
-    targets = examples.target.append(EOS)
-    rows = [
-        {"input_ids": prompt, "labels": ids[targets[number]].tolist()}
-        for number, prompt in enumerate(_prompts(dataset.tokenizer, examples))
-    ]
-    network, clock = load_network(config.model.backbone, config.model.dropout), {}
-    precision = choose_precision(config.train.precision, _device(), network.config.hidden_size, fits_fp16=False)
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            if state.global_step in (warm_up, warm_up + steps):
-                clock[state.global_step] = _now()
-
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = transformers.Seq2SeqTrainingArguments(
-            scratch,
-            per_device_train_batch_size=size,
-            max_steps=warm_up + steps,
-            learning_rate=config.train.learning_rate,
-            max_grad_norm=config.train.clip_norm,
-            optim="adamw_torch_fused",
-            bf16=precision == "bf16",
-            use_cpu=not torch.cuda.is_available(),
-            train_sampling_strategy="sequential",
-            save_strategy="no",
-            disable_tqdm=True,
-        )
-        collator = transformers.DataCollatorForSeq2Seq(
-            transformers.AutoTokenizer.from_pretrained(config.model.backbone), network
-        )
-        transformers.Seq2SeqTrainer(network, arguments, collator, rows, callbacks=[Clock()]).train()
-    return int(targets.lengths[size * warm_up :].sum()) / (clock[warm_up + steps] - clock[warm_up])
-
-
-def kgdist_rate(data: Path, run: Path, steps: int, warm_up: int, *pairs: str) -> tuple[float, float]:
+def kgdist_training(data: Path, run: Path, steps: int, *pairs: str) -> Turn:
     remove(run)
-    own = f"train.steps={warm_up + steps}", "train.log_every=1", *SAME_ROWS, *pairs
+    own = f"train.steps={WARM_UP + steps}", "train.log_every=1", *pairs
     peak = timed(*KGDIST, *training(data, run, "facts", *own, recipe="pretrained")).peak_gb
-    return token_rate(log_rows(run / "metrics.jsonl")[warm_up:]), peak
+    rows = log_rows(run / "metrics.jsonl")[WARM_UP:]
+    return Turn(token_rate(rows), sum(row["tokens"] for row in rows), peak)
 
 
-def search_rates(data: Path, run: Path, sources: int, beam: int, tokens: int = 30) -> tuple[float, float]:
-    """Sources a second of `generate` and of kgdist, with text, on one export.
+def in_child(options: argparse.Namespace) -> object:
+    sys.path.append(str(options.trl))
+    from benchmarks import pretrained_peers as peers
 
-    Every reply is made `tokens` long, so that neither gains by stopping sooner. `generate` gets its best batch size.
-    """
-    import torch
-    import transformers
+    name, what = options.child
+    work, config, passes = options.work / name, JOBS[name].config(*options.set), options.passes[name == "t5"]
+    if what == "rows":
+        return (work / "rows.json").write_text(
+            json.dumps(peers.first_rows(work / "data", config, WARM_UP + options.steps))
+        )
+    if what == "training":
+        return astuple(peers.peer_training(config, json.loads((work / "rows.json").read_text()), WARM_UP, passes))
+    if what == "scoring":
+        return peers.scoring_rates(work / "data", work / "run", 4)
+    return peers.search_rates(work / "data", work / "run", 32 if name == "t5" else 8, 4)
 
-    from kgdist.config import DecodeConfig
-    from kgdist.decoding.search import Searcher
-    from kgdist.models.export import load_export
 
-    export, rows, device = load_export(run, _device()), Dataset(data).rows("grounded", "test")[:sources], _device()
-    config = DecodeConfig(beam_size=beam, min_length=tokens, max_length=tokens, max_tokens=tokens)
-    searcher = Searcher(export.model, export.tokenizer, config)
-    dtype = torch.bfloat16 if searcher.config.precision == "bf16" else torch.float32
-    network = transformers.AutoModelForSeq2SeqLM.from_pretrained(run / "model", dtype=dtype).to(device)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
-    prompts = _prompts(export.tokenizer, encode_rows(rows, export.tokenizer))
+def races(name: str, options: argparse.Namespace) -> list[tuple[str, float, list[Turn], list[Turn]]]:
+    """Each has a name, its least ratio, the peer's turns and kgdist's."""
+    job, work = JOBS[name], options.work / name
+    data = job.prepared(work, options.corpus)
 
-    def theirs(size: int, count: int) -> None:
-        for start in range(0, count, size):
-            inputs = tokenizer.pad({"input_ids": prompts[start : start + size]}, return_tensors="pt").to(device)
-            lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens + 1}
-            tokenizer.batch_decode(network.generate(**inputs, num_beams=beam, num_return_sequences=beam, **lengths))
+    def child(what: str) -> tuple:
+        done = timed(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--child", name, what)
+        return json.loads(done.output.splitlines()[-1]), done.peak_gb
 
-    def rate(search) -> float:
-        search(len(rows) if device.type == "cuda" else 0)
-        began = _now()
-        search(len(rows))
-        return len(rows) / (_now() - began)
+    def peer() -> Turn:
+        figures, peak = child("training")
+        return Turn(*figures, peak)
 
-    best = max(rate(partial(theirs, size)) for size in ((64,) if device.type == "cuda" else (8, 32)))
-    return best, rate(lambda count: list(searcher.search(rows[:count])))
+    def both(what: str) -> list[Turn]:
+        return [Turn(rate) for rate in child(what)[0]]
+
+    child("rows")
+    ours = partial(kgdist_training, data, work / "run", options.steps, *job.pairs, *options.set)
+    contestants: dict[str, Callable] = {"peer": peer, "exact": ours, "search": partial(both, "search")}
+    if name == "chat":
+        contestants |= {"scoring": partial(both, "scoring"), "inexact": partial(ours, NO_PROMPT_GRADIENT)}
+    turns = take_turns(contestants, options.rounds)
+    if turns["peer"][0].tokens != turns["exact"][0].tokens:
+        sys.exit("the peer and kgdist did not train on the same rows")
+    search = (f"{name}: beam 4 against generate, rows", 1, *zip(*turns["search"]))
+    if name == "t5":
+        return [("t5: training against Seq2SeqTrainer, target tokens", 1, turns["peer"], turns["exact"]), search]
+    return [
+        ("chat: training against SFTTrainer, target tokens", 2, turns["peer"], turns["exact"]),
+        ("chat: the same without the prompt's gradient", 4, turns["peer"], turns["inexact"]),
+        ("chat: scoring 8 replies against a forward of each, prompts", 4, *zip(*turns["scoring"])),
+        search,
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="RACE", help="chat, t5 (default: both)")
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark/pretrained"))
-    parser.add_argument("--data", type=Path, help="prepared with --config pretrained (default: generated)")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--beams", type=int, nargs="*", default=[4])
-    parser.add_argument("--set", action="append", default=[], help="for both, such as model.dropout=0.1")
-    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--corpus", type=Path, help="with train, dev, test and facts .jsonl.gz (default: generated)")
+    parser.add_argument("--trl", type=Path, default=Path(".venv-trl"), help="where `make benchmark` installs TRL")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--passes", type=int, nargs=2, default=[1, 1], help="of a batch, for the two jobs' peers")
+    parser.add_argument("--set", action="append", default=[], help="for both sides, such as train.precision=fp32")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    data, run, warm_up = options.data or generated_data(options.work), options.work / "run", 5
-    if options.child == ["train"]:
-        return print(trainer_rate(data, options.steps, warm_up, *options.set))
     if options.child:
-        return print(json.dumps(search_rates(data, run, 32, int(options.child[0]))))
-
-    def child(what: object) -> tuple:
-        done = timed(sys.executable, "-m", __spec__.name, *sys.argv[1:], "--child", what)
-        return json.loads(done.output.splitlines()[-1]), done.peak_gb
-
-    ours = partial(kgdist_rate, data, run, options.steps, warm_up, *options.set)
-    trained = take_turns({"Seq2SeqTrainer": partial(child, "train"), "kgdist": ours}, options.rounds)
-    races = {"training, target tokens": [[rate for rate, _ in turns] for turns in trained.values()]}
-    for beam, turns in take_turns({beam: partial(child, beam) for beam in options.beams}, options.rounds).items():
-        races[f"beam {beam}, sources"] = list(zip(*(rates for rates, _ in turns)))
-    rows = [("a second", "transformers", "kgdist", "ratio")]
-    for name, (theirs, own) in races.items():
-        each = (" ".join(f"{rate:.4g}" for rate in rates) for rates in (theirs, own))
-        rows.append((name, *each, f"{median(own) / median(theirs):.2f}"))
-    peaks = (f"{name} {max(peak for _, peak in turns):.1f}" for name, turns in trained.items())
-    return print(hardware(), columns(rows), f"peak GB in training: {', '.join(peaks)}", sep="\n")
+        return print(json.dumps(in_child(options)))
+    if not set(options.jobs) <= set(JOBS):
+        parser.error(f"the races are {' and '.join(JOBS)}")
+    rows = [("a second", "peer", "kgdist", "ratio", "least", "peak GB", "")]
+    for name, least, *sides in (race for job in options.jobs or JOBS for race in races(job, options)):
+        theirs, own = (median(turn.rate for turn in turns) for turns in sides)
+        their_peak, peak = (max(turn.peak_gb for turn in turns) for turns in sides)
+        each = (" ".join(f"{turn.rate:.4g}" for turn in turns) for turns in sides)
+        verdict = "passed" if own >= least * theirs and peak <= their_peak else "FAILED"
+        rows.append(
+            (name, *each, f"{own / theirs:.2f}", least, f"{their_peak:.1f}, {peak:.1f}" if peak else "", verdict)
+        )
+    print(hardware(), columns(rows), sep="\n")
+    return sys.exit(any(row[-1] == "FAILED" for row in rows))
 
 
 if __name__ == "__main__":

@@ -123,6 +123,7 @@ class ModelConfig(Section, frozen=True):
     backbone: str = ""
     lora_rank: Annotated[int, Meta(ge=0, le=1024)] = 0
     lora_base: Literal["bf16", "fp32"] = "bf16"
+    prompt_gradient: bool = True
 
     @property
     def vector_size(self) -> int:

@@ -36,7 +36,14 @@ NEUTRAL: dict[str, Document] = {
     },
     "holdout": {"seed": 0},
     "tokenizer": {"split_digits": False},
-    "model": {"scale_attention": False, "long_runs": False, "backbone": "", "lora_rank": 0, "lora_base": "fp32"},
+    "model": {
+        "scale_attention": False,
+        "long_runs": False,
+        "backbone": "",
+        "lora_rank": 0,
+        "lora_base": "fp32",
+        "prompt_gradient": True,
+    },
     "train": {
         "epochs": 0.0,
         "min_steps": 1,

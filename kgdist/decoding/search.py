@@ -61,7 +61,7 @@ class Searcher:
         self._config = replace(self.config, max_tokens=min(config.max_tokens or words * per_word, model.longest_reply))
         if self._config.max_tokens < config.min_length:
             raise KgdistError(f"decode.max_tokens ({config.max_tokens}) is below decode.min_length")
-        self._model, self._tokenizer, self._seed = model, tokenizer, seed
+        self._model, self._tokenizer, self._seed = model.for_search(DTYPES[precision]), tokenizer, seed
         self._fixed = device.type == "cuda" if fixed is None else fixed
         self._form: Form | None = None
         if self._fixed:

@@ -75,6 +75,14 @@ class Model(nn.Module, ABC):
     def fact_weights(self, examples: Examples) -> list[list[float]]:
         """How much each example's target draws on each of its facts; nothing if the model reads none."""
 
+    def for_search(self, dtype: torch.dtype) -> "Model":
+        """What a search with products in `dtype` decodes with. It may hold a copy of the weights as they are now."""
+        return self
+
+    def scoring_order(self, examples: Examples) -> np.ndarray:
+        """Neighbours in it are scored together."""
+        return np.argsort(examples.target.lengths, kind="stable")
+
     def prompt_tokens(self, examples: Examples) -> int:
         """How many tokens it reads before it replies to these."""
         return len(examples.source.values) + (len(examples.facts.values) if self.reads_facts else 0)

@@ -16,7 +16,7 @@ def score_examples(model: Model, examples: Examples, share_prefixes: bool = Fals
     if not len(examples):
         return scores
     fact_tokens = np.bincount(examples.fact_numbers.owners, examples.facts.lengths, len(examples))
-    order = np.argsort(examples.target.lengths, kind="stable")
+    order = model.scoring_order(examples)
     load = (examples.source.lengths + examples.target.lengths + fact_tokens + 2)[order].cumsum()
     for chosen in np.split(order, np.flatnonzero(np.diff(load // model.scoring_tokens)) + 1):
         batch = model.batch(examples.take(chosen), share_prefixes)

@@ -25,6 +25,47 @@ TINY = {
     ),
     "mamba": (T5, {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}),
 }
+_GROUPED = _SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.3}
+_LOCAL = _GROUPED | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2}
+# One of each kind that runs on tokens end to end, with a window wherever it can have one.
+STACKED = {
+    "llama": _GROUPED | {"attention_bias": True, "mlp_bias": True},
+    "mistral": _GROUPED | {"sliding_window": 4},
+    "mixtral": _GROUPED | _EXPERTS | {"sliding_window": 4, "num_local_experts": 4},
+    "qwen2": _LOCAL | {"use_sliding_window": True},
+    "qwen3": _LOCAL | {"use_sliding_window": True},
+    "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 8, "mlp_only_layers": [0]},
+    "smollm3": _LOCAL | {"use_sliding_window": True, "no_rope_layers": [0, 1], "pad_token_id": 0},
+    "gemma": _GROUPED,
+    "gemma2": _LOCAL | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": _LOCAL,
+}
+_EYES = _SMALL | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+_HYBRID |= {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "head_dim": 32, "attention_dropout": 0.3}
+# A text model inside a larger one, two in one, no start token, LayerDrop.
+UNUSUAL = {
+    "qwen3_5": {
+        "text_config": _GROUPED | _HYBRID,
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "num_heads": 2,
+            "intermediate_size": 16,
+            "out_hidden_size": 16,
+        },
+    },
+    "gemma3": {"text_config": _LOCAL | {"attention_dropout": 0.3}, "vision_config": _EYES, "mm_tokens_per_image": 4},
+    "t5gemma": {"encoder": _LOCAL, "decoder": _LOCAL, "dropout_rate": 0.3},
+    "mbart": _BART | {"init_std": 0.3, "eos_token_id": 1, "pad_token_id": 0},
+    "m2m_100": _BART | {"init_std": 0.3, "encoder_layerdrop": 0.5, "decoder_layerdrop": 0.5},
+}
+ALL_TINY = {kind: (GPT2 if "qwen" in kind else T5, sizes) for kind, sizes in (STACKED | UNUSUAL).items()} | TINY
 
 
 def auto_class(config):
@@ -35,12 +76,22 @@ def theirs(name):
     return auto_class(transformers.AutoConfig.from_pretrained(name)).from_pretrained(name, dtype=torch.float32).eval()
 
 
-def tiny_backbone(kind, folder):
-    lender, sizes = TINY[kind]
-    tokenizer, size = transformers.AutoTokenizer.from_pretrained(from_hub(lender)), {T5: 32_128, GPT2: 50_257}[lender]
-    config = transformers.AutoConfig.for_model(kind, vocab_size=size, **sizes)
+def tiny_network(kind, sizes, vocabulary):
+    parts = {
+        key: own | {"vocab_size": vocabulary}
+        for key, own in sizes.items()
+        if key in ("text_config", "encoder", "decoder")
+    }
+    config = transformers.AutoConfig.for_model(kind, vocab_size=vocabulary, **sizes | parts)
     torch.manual_seed(0)
-    network = auto_class(config).from_config(config)
+    kinds = transformers.AutoModelForImageTextToText if "vision_config" in sizes else auto_class(config)
+    return kinds.from_config(config).eval()
+
+
+def tiny_backbone(kind, folder):
+    lender, sizes = ALL_TINY[kind]
+    tokenizer, size = transformers.AutoTokenizer.from_pretrained(from_hub(lender)), {T5: 32_128, GPT2: 50_257}[lender]
+    network = tiny_network(kind, sizes, size)
     if kind == "bart":
         network.final_logits_bias.normal_()
     network.save_pretrained(folder)

@@ -73,7 +73,7 @@ def test_losses_and_gradients_are_transformers_own(backbone, name, device, monke
     expected = torch.stack([their_log_prob(network, own, *pair) for pair in zip(PROMPTS, replies)])
     examples = encode_rows(ROWS, tokenizer)
     assert score_examples(model, examples) == pytest.approx(expected.tolist(), abs=2e-3)
-    assert len(model.batch(examples).inputs) > 1
+    assert model.backbone.stack or len(model.batch(examples).inputs) > 1
     (-expected.sum() / sum(len(reply) + 1 for reply in replies)).backward()
     (-model(model.batch(examples)).mean()).backward()
     overall = torch.stack([parameter.grad.norm() for parameter in network.parameters()]).norm()

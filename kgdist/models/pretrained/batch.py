@@ -23,7 +23,7 @@ class LengthBucket:
 
 
 @dataclass(frozen=True)
-class PretrainedBatch:
+class PaddedBatch:
     prompts: list[LengthBucket]  # what an encoder reads; none for a causal model
     prompt_places: Tensor  # [examples, longest prompt]: where each token lies among those buckets' cells
     prompt_mask: Tensor  # [examples, longest prompt]
@@ -61,3 +61,17 @@ def by_length(sequences: Ragged, pass_cost: int) -> tuple[list[LengthBucket], Ra
         starts[numbers] = cells + np.arange(len(numbers)) * tokens.shape[1]
         cells += tokens.numel()
     return buckets, Ragged(joined_ranges(starts, sequences.lengths), sequences.lengths)
+
+
+def padded_batch(prompts: Ragged, inputs: Ragged, targets: Ragged, pass_cost: int, may_share: bool) -> PaddedBatch:
+    """An encoder reads `prompts`, if there are any; with `may_share`, it reads equal ones once."""
+    encoded, prompt_places = list[LengthBucket](), prompts
+    if len(prompts):
+        first: dict[bytes | int, int] = {}
+        same = [first.setdefault(prompts[one].tobytes() if may_share else one, one) for one in range(len(prompts))]
+        distinct, numbers = np.unique(same, return_inverse=True)
+        encoded, prompt_places = by_length(prompts.take(distinct), pass_cost)
+        prompt_places = prompt_places.take(numbers)
+    buckets, cells = by_length(inputs, pass_cost)
+    places = indices(cells.tails(targets.lengths).values)
+    return PaddedBatch(encoded, *padded(prompt_places), buckets, places, indices(targets.values))

@@ -1,5 +1,6 @@
 """Faster forms of a backbone's layers, with the same results."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -9,9 +10,19 @@ from transformers.activations import NewGELUActivation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from kgdist.kernels.norm import normalised
 from kgdist.models.dropout import Dropout, dropout
 
 ATTENTION = "kgdist"
+# By class, what is added to the weight.
+_NORMS = {f"{name}RMSNorm": 0 for name in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3")}
+_NORMS |= {f"{name}RMSNorm": 1 for name in ("Gemma", "Gemma2", "Gemma3")}
+
+
+def _norm(layer: Any, states: Tensor) -> Tensor:
+    if _NORMS[type(layer).__name__]:
+        return (normalised(states, layer.eps) * (1 + layer.weight.float())).to(states.dtype)
+    return layer.weight * normalised(states, layer.variance_epsilon).to(states.dtype)
 
 
 def _attention_with_learnt_bias(query: Tensor, key: Tensor, value: Tensor, mask: Any, given: dict[str, Any]) -> Tensor:
@@ -56,6 +67,8 @@ def use_faster_layers(network: Any) -> None:
         for name, layer in parent.named_children():
             if type(layer) is NewGELUActivation:  # one pass over its input, not eight
                 setattr(parent, name, nn.GELU("tanh"))
+            elif type(layer).__name__ in _NORMS:
+                layer.forward = MethodType(_norm, layer)
             elif type(layer) is nn.Dropout:
                 setattr(parent, name, Dropout(layer.p).train(layer.training))
     if network.config.is_encoder_decoder and network.config._attn_implementation == "sdpa":
