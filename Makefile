@@ -5,6 +5,7 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 READY := .venv/.ready
 OPENNMT := .venv-opennmt
+TRL := .venv-trl
 INSTALL_TORCH = $(BIN)/pip install --quiet $(if $(TORCH_INDEX),--index-url '$(TORCH_INDEX)') '$(TORCH)'
 
 .PHONY: setup demo test lint benchmark drill gpu-check
@@ -45,8 +46,14 @@ $(OPENNMT)/.ready:
 	$(OPENNMT)/bin/pip install --quiet --no-deps OpenNMT-py==3.5.1
 	touch $@
 
+# TRL must run on kgdist's own torch and transformers, so its folder holds only what the environment lacks.
+$(TRL)/.ready: $(READY)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(TRL) trl==1.21.0 datasets==5.2.0 pandas python-dateutil \
+		pytz six dill multiprocess
+	touch $@
+
 # About 90 minutes on two cores. With DATA, a prepared corpus of real text, it measures the approximations too.
-benchmark: $(READY) $(OPENNMT)/.ready
+benchmark: $(READY) $(OPENNMT)/.ready $(TRL)/.ready
 	$(BIN)/python -m benchmarks.train_speed --opennmt $(OPENNMT)
 	$(BIN)/python -m benchmarks.decode_speed --opennmt $(OPENNMT)
 	$(BIN)/python -m benchmarks.data_parallel
@@ -54,7 +61,7 @@ benchmark: $(READY) $(OPENNMT)/.ready
 	$(BIN)/python -m benchmarks.retrieval
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.chat_latency
-	$(BIN)/python -m benchmarks.pretrained_speed
+	$(BIN)/python -m benchmarks.pretrained_speed --trl $(TRL) --rounds 2
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.endurance
 	$(BIN)/python -m benchmarks.prepare_scale
@@ -62,6 +69,6 @@ ifdef DATA
 	$(BIN)/python -m benchmarks.approximations --data '$(DATA)'
 endif
 
-# In an environment of your own that has kgdist[dev] and a CUDA torch: python -m benchmarks.gpu_check
-gpu-check: $(READY)
-	$(BIN)/python -m benchmarks.gpu_check
+# In an environment of your own that has kgdist[dev], TRL and a CUDA torch: python -m benchmarks.gpu_check
+gpu-check: $(READY) $(TRL)/.ready
+	$(BIN)/python -m benchmarks.gpu_check --trl $(TRL)

@@ -5,6 +5,7 @@ make gpu-check
 
 import argparse
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -18,7 +19,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import log_rows, paper_size_data, settings, token_rate, training
-from benchmarks.pretrained_speed import SAME_ROWS, generated_data, search_rates, trainer_rate
+from benchmarks.pretrained_peers import first_rows, peer_training, scoring_rates, search_rates
+from benchmarks.pretrained_speed import JOBS, NO_PROMPT_GRADIENT, add_trl_option
 from benchmarks.textbook import Textbook, search_with_text
 from benchmarks.train_speed import VARIANTS, textbook_rate
 from kgdist.cli.main import main as kgdist
@@ -126,12 +128,20 @@ def races(data: Path, subwords: Path, run: Path, sizes: Sizes) -> Iterator[Race]
 
 def pretrained_races(work: Path, run: Path, sizes: Sizes) -> Iterator[Race]:
     """They come last, since they alone need the hub, or its cache."""
-    data = generated_data(work)
-    steps, own = sizes.pretrained_steps, [f"train.batch_size={sizes.pretrained_batch}"]
-    baseline = trainer_rate(data, steps, max(1, steps // 5), *own)
-    ours = train_rate(data, run, "facts", steps, *SAME_ROWS, *own, recipe="pretrained")
-    yield Race("pretrained, against Seq2SeqTrainer", baseline, ours, 1.5)
-    yield Race("pretrained search, against generate", *search_rates(data, run, 4 * sizes.pretrained_batch, 4), 1)
+    steps, size = sizes.pretrained_steps, f"train.batch_size={sizes.pretrained_batch}"
+    warm_up = max(1, steps // 5)
+    for name, job in JOBS.items():
+        data, config = job.prepared(work / name), job.config(size)
+        baseline = peer_training(config, first_rows(data, config, warm_up + steps), warm_up).rate
+        torch.cuda.empty_cache()
+        ours = functools.partial(train_rate, data, run, "facts", steps, *job.pairs, size, recipe="pretrained")
+        if name == "t5":
+            yield Race("T5, against Seq2SeqTrainer", baseline, ours(), 1)
+        else:
+            yield Race("chat, against SFTTrainer", baseline, ours(), 1)
+            yield Race("chat, without the prompt's gradient", baseline, ours(NO_PROMPT_GRADIENT), 2)
+            yield Race("scoring, against a forward of each", *scoring_rates(data, run, sizes.pretrained_batch), 4)
+        yield Race(f"{name} search, against generate", *search_rates(data, run, 2 * sizes.pretrained_batch, 4), 1)
 
 
 def out_of_time(*_: object) -> None:
@@ -142,7 +152,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/gpu-check"))
     parser.add_argument("--rehearse", action="store_true", help="run a small version on a CPU, where the ratios fail")
+    add_trl_option(parser)
     options = parser.parse_args()
+    sys.path.append(str(options.trl))
     if not (options.rehearse or torch.cuda.is_available()):
         sys.exit(f"torch {torch.__version__} sees no GPU")
     sizes, began = REHEARSAL if options.rehearse else ON_A_GPU, time.monotonic()

@@ -78,6 +78,10 @@ def kgdist_training(data: Path, run: Path, steps: int, *pairs: str) -> Turn:
     return Turn(token_rate(rows), sum(row["tokens"] for row in rows), peak)
 
 
+def add_trl_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trl", type=Path, default=Path(".venv-trl"), help="where `make` installs TRL")
+
+
 def in_child(options: argparse.Namespace) -> object:
     sys.path.append(str(options.trl))
     from benchmarks import pretrained_peers as peers
@@ -135,7 +139,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", metavar="RACE", help="chat, t5 (default: both)")
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark/pretrained"))
     parser.add_argument("--corpus", type=Path, help="with train, dev, test and facts .jsonl.gz (default: generated)")
-    parser.add_argument("--trl", type=Path, default=Path(".venv-trl"), help="where `make benchmark` installs TRL")
+    add_trl_option(parser)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--passes", type=int, nargs=2, default=[1, 1], help="of a batch, for the two jobs' peers")

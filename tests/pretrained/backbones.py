@@ -1,5 +1,7 @@
 """The smallest real backbone of each kind, and tiny untrained ones of other architectures."""
 
+from collections import ChainMap
+
 import pytest
 import torch
 import transformers
@@ -48,7 +50,7 @@ _HYBRID = {
     "linear_num_value_heads": 2,
 }
 _HYBRID |= {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "head_dim": 32, "attention_dropout": 0.3}
-# A text model inside a larger one, two in one, no start token, LayerDrop.
+# A text model inside a larger one, two in one, no start token, LayerDrop, no cache, scaled logits.
 UNUSUAL = {
     "qwen3_5": {
         "text_config": _GROUPED | _HYBRID,
@@ -64,8 +66,12 @@ UNUSUAL = {
     "t5gemma": {"encoder": _LOCAL, "decoder": _LOCAL, "dropout_rate": 0.3},
     "mbart": _BART | {"init_std": 0.3, "eos_token_id": 1, "pad_token_id": 0},
     "m2m_100": _BART | {"init_std": 0.3, "encoder_layerdrop": 0.5, "decoder_layerdrop": 0.5},
+    "rwkv": {"hidden_size": 16, "num_hidden_layers": 2},
+    "granite": _GROUPED | {"logits_scaling": 3.0},
 }
-ALL_TINY = {kind: (GPT2 if "qwen" in kind else T5, sizes) for kind, sizes in (STACKED | UNUSUAL).items()} | TINY
+ALL_TINY = ChainMap(
+    TINY, {kind: (GPT2 if "qwen" in kind else T5, sizes) for kind, sizes in (STACKED | UNUSUAL).items()}
+)
 
 
 def auto_class(config):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from kgdist.cli.main import main
 from kgdist.config import DecodeConfig, ModelConfig
 from kgdist.data.examples import encode_rows
 from kgdist.data.tokenizer import SPECIALS
@@ -13,11 +14,11 @@ from kgdist.models.export import load_export
 from kgdist.models.families import build_model, family_vocabulary
 from kgdist.models.scoring import score_examples
 from kgdist.settings import build_config
-from tests.helpers import losses, trained
+from tests.helpers import finish, losses, sets, start_ranks, trained
 from tests.pretrained.backbones import STACKED, UNUSUAL, prepared_for, recipe, theirs
 
 FEW = {"variant": "facts", "train.steps": 2, "train.batch_size": 2, "train.log_every": 1, "train.validation_rows": 2}
-QUICK = [*UNUSUAL, "qwen3_moe"]
+QUICK = ["qwen3_5", "gemma3", "t5gemma", "mbart", "m2m_100", "rwkv"]
 
 
 def their_log_prob(network, prompt, labels):
@@ -29,7 +30,7 @@ def their_log_prob(network, prompt, labels):
 
 
 @pytest.mark.parametrize(
-    "kind", QUICK + [pytest.param(one, marks=pytest.mark.slow) for one in STACKED if one not in QUICK]
+    "kind", QUICK + [pytest.param(one, marks=pytest.mark.slow) for one in STACKED | UNUSUAL if one not in QUICK]
 )
 def test_it_trains_and_its_export_scores_and_searches_as_in_transformers(backbone, corpus, tmp_path, device, kind):
     data = prepared_for(backbone(kind), corpus, tmp_path / "data")
@@ -48,7 +49,7 @@ def test_it_trains_and_its_export_scores_and_searches_as_in_transformers(backbon
             assert found[-1].log_prob == pytest.approx(their_log_prob(network, prompt, said), abs=2e-3)
 
 
-@pytest.mark.parametrize("kind", UNUSUAL)
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3", "t5gemma", "m2m_100"])
 def test_no_dropout_and_no_layer_drop_is_kept_from_a_config(backbone, data_for, kind):
     data = data_for(kind)
     model = build_model(ModelConfig(backbone=backbone(kind)), data.tokenizer, True)
@@ -82,3 +83,12 @@ def test_without_the_prompts_gradient_a_run_starts_alike_and_goes_its_own_way(ba
     for wrong in ({"model.backbone": backbone("t5")}, {"model.dropout": 0.1}):
         with pytest.raises(KgdistError, match="prompt_gradient=false needs"):
             trained(data_for("llama"), tmp_path / "refused", own, {"model.prompt_gradient": False}, wrong)
+
+
+@pytest.mark.slow
+def test_two_ranks_train_a_model_whose_config_drops_layers_as_one_does(backbone, data_for, tmp_path):
+    data, own = data_for("m2m_100"), FEW | {"model.backbone": backbone("m2m_100"), "train.precision": "fp32"}
+    command = ["train", f"--data={data.folder}", *sets(own)]
+    main([*command, f"--out={tmp_path / 'one'}"])
+    finish(start_ranks(2, *command, f"--out={tmp_path / 'two'}"))
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-4)

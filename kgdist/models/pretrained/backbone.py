@@ -52,12 +52,13 @@ class Backbone(nn.Module):
         self._takes_positions = "position_ids" in inspect.signature(network.forward).parameters
         self._cap = getattr(sizes, "final_logit_softcapping", None) or getattr(sizes, "logits_soft_cap", None)
         self._scale: float | None = None
-        self._scale = self._probe_output()
+        self._scale = self._probe_output(getattr(sizes, "logit_scale", None) or 1 / getattr(sizes, "logits_scaling", 1))
         self.stack = self._probe_stack() if self.is_causal and sizes.model_type in KINDS and self._scale == 1 else None
+        self.has_cache = self.stack is not None or not self.is_causal or self._probe_cache()
         self.shares_keys = self.stack is not None or network.get_decoder().config._attn_implementation == ATTENTION
 
     @torch.no_grad()
-    def _probe_output(self) -> float | None:
+    def _probe_output(self, stated: float) -> float | None:
         """The factor between the last states and the output layer's input; None if the logits take more than that."""
         tokens = torch.arange(10, 13, device=self.network.device)[None]
         encoded = None if self.is_causal else self.encode(tokens, None)
@@ -66,7 +67,7 @@ class Backbone(nn.Module):
             raise KgdistError("model.backbone looks at later words, as an encoder does, so it cannot write replies")
         self._scale, (weight, bias) = 1.0, self.output_layer
         states = self(tokens, encoded=encoded)[0]
-        for scale in (1.0, states.shape[-1] ** -0.5) if states.shape[-1] == weight.shape[1] else ():
+        for scale in (1.0, states.shape[-1] ** -0.5, stated) if states.shape[-1] == weight.shape[1] else ():
             if torch.allclose(capped(linear(states * scale, weight, bias), self._cap), logits, atol=1e-4):
                 return scale
         return None
@@ -78,6 +79,13 @@ class Backbone(nn.Module):
         found = stack(to_device(pack(Ragged(tokens.flatten(), np.full(2, 5)), np.full(2, 2)), self.network.device))
         plain = self(torch.as_tensor(tokens, device=self.network.device))[0][:, -2:].flatten(0, 1)
         return stack if _agree(found, plain) else None
+
+    @torch.no_grad()
+    def _probe_cache(self) -> bool:
+        """Whether it keeps its state in a cache that can follow the hypotheses of a search."""
+        return hasattr(
+            self(torch.arange(10, 13, device=self.network.device)[None], keep_cache=True)[1], "reorder_cache"
+        )
 
     @property
     def gives_logits(self) -> bool:

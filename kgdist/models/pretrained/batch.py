@@ -23,7 +23,7 @@ class LengthBucket:
 
 
 @dataclass(frozen=True)
-class PaddedBatch:
+class BucketedBatch:
     prompts: list[LengthBucket]  # what an encoder reads; none for a causal model
     prompt_places: Tensor  # [examples, longest prompt]: where each token lies among those buckets' cells
     prompt_mask: Tensor  # [examples, longest prompt]
@@ -63,7 +63,7 @@ def by_length(sequences: Ragged, pass_cost: int) -> tuple[list[LengthBucket], Ra
     return buckets, Ragged(joined_ranges(starts, sequences.lengths), sequences.lengths)
 
 
-def padded_batch(prompts: Ragged, inputs: Ragged, targets: Ragged, pass_cost: int, may_share: bool) -> PaddedBatch:
+def in_buckets(prompts: Ragged, inputs: Ragged, targets: Ragged, pass_cost: int, may_share: bool) -> BucketedBatch:
     """An encoder reads `prompts`, if there are any; with `may_share`, it reads equal ones once."""
     encoded, prompt_places = list[LengthBucket](), prompts
     if len(prompts):
@@ -74,4 +74,4 @@ def padded_batch(prompts: Ragged, inputs: Ragged, targets: Ragged, pass_cost: in
         prompt_places = prompt_places.take(numbers)
     buckets, cells = by_length(inputs, pass_cost)
     places = indices(cells.tails(targets.lengths).values)
-    return PaddedBatch(encoded, *padded(prompt_places), buckets, places, indices(targets.values))
+    return BucketedBatch(encoded, *padded(prompt_places), buckets, places, indices(targets.values))

@@ -48,7 +48,7 @@ class BackboneDecoder:
 
 
 class CacheReader:
-    """For any backbone. An encoder's keys are held once for each source, and all others for each hypothesis."""
+    """By transformers' cache. An encoder's keys are held once for each source, and all others for each hypothesis."""
 
     def __init__(self, backbone: Backbone, first: Tensor, mask: Tensor, encoded: Tensor | None) -> None:
         """`first` [B, tokens] is read first: a start token, or a causal model's prompts padded on the left."""
@@ -80,6 +80,26 @@ class CacheReader:
             if len(sources) < self._sources:
                 self._cache.cross_attention_cache.reorder_cache(sources)
         self._sources, self._width = parents.shape
+
+
+class Rereader:
+    """For a causal model without such a cache: each step reads every hypothesis from its start."""
+
+    def __init__(self, backbone: Backbone, prompts: Tensor, mask: Tensor) -> None:
+        """`prompts` [B, tokens] are padded on the right."""
+        self._backbone, self._tokens, self._lengths = backbone, prompts[:, None], mask.sum(1)[:, None, None]
+
+    def begin(self) -> Tensor:
+        outputs = self._backbone(self._tokens.flatten(0, 1))[0].unflatten(0, self._tokens.shape[:2])
+        return outputs.take_along_dim(self._lengths[..., None] - 1, 2).flatten(0, 2)
+
+    def read(self, tokens: Tensor) -> Tensor:
+        self._tokens = pad(self._tokens, (0, 1)).scatter(2, self._lengths.expand(*tokens.shape, 1), tokens[..., None])
+        self._lengths = self._lengths + 1
+        return self.begin()
+
+    def reorder(self, sources: Tensor, parents: Tensor) -> None:
+        self._tokens, self._lengths = self._tokens[sources[:, None], parents], self._lengths[sources]
 
 
 class StackReader:

@@ -13,8 +13,8 @@ from kgdist.data.backbone_tokenizer import BackboneTokenizer
 from kgdist.data.examples import Examples, Ragged
 from kgdist.errors import KgdistError
 from kgdist.models.batch import indices, to_device
-from kgdist.models.pretrained.batch import PASS_COST, LengthBucket, PaddedBatch, by_length, padded, padded_batch
-from kgdist.models.pretrained.decoders import BackboneDecoder, CacheReader, Reader, StackReader, products_in
+from kgdist.models.pretrained.batch import PASS_COST, BucketedBatch, LengthBucket, by_length, in_buckets, padded
+from kgdist.models.pretrained.decoders import BackboneDecoder, CacheReader, Reader, Rereader, StackReader, products_in
 from kgdist.models.pretrained.packing import PackedBatch, pack
 from kgdist.models.pretrained.stack import KINDS
 from kgdist.models.pretrained.texts import PromptedModel
@@ -47,7 +47,7 @@ class PretrainedModel(PromptedModel):
         """Replies to one prompt stay together, where they can share it."""
         return np.arange(len(examples)) if self.backbone.shares_keys else super().scoring_order(examples)
 
-    def lay_out(self, examples: Examples, grounded: bool, share_prefixes: bool = False) -> PackedBatch | PaddedBatch:
+    def lay_out(self, examples: Examples, grounded: bool, share_prefixes: bool = False) -> PackedBatch | BucketedBatch:
         prompts, (replies, targets) = self.prompts(examples, grounded), self.replies(examples)
         if self.backbone.is_causal:
             in_turn = np.arange(2 * len(examples)).reshape(2, -1).T.flatten()
@@ -63,21 +63,21 @@ class PretrainedModel(PromptedModel):
         may_share = not self.config.dropout or torch.is_inference_mode_enabled()  # each row has its own dropout
         if self.backbone.stack and may_share:
             return PackedBatch(pack(read, targets.lengths), indices(targets.values))
-        return padded_batch(prompts, read, targets, PASS_COST[self.device.type], may_share)
+        return in_buckets(prompts, read, targets, PASS_COST[self.device.type], may_share)
 
     def _encode(self, prompts: list[LengthBucket]) -> Tensor:
         """[cells, width]."""
         return torch.cat([self.backbone.encode(own.tokens, own.mask).flatten(0, 1) for own in prompts])
 
-    def forward(self, batch: PackedBatch | PaddedBatch) -> Tensor:
-        if isinstance(batch, PaddedBatch):
-            return self.backbone.log_probs(self._padded_outputs(batch), batch.labels)
+    def forward(self, batch: PackedBatch | BucketedBatch) -> Tensor:
+        if isinstance(batch, BucketedBatch):
+            return self.backbone.log_probs(self._bucket_outputs(batch), batch.labels)
         stack = self.backbone.stack
         assert stack is not None
         is_whole = self.config.prompt_gradient or not torch.is_grad_enabled()
         return self.backbone.log_probs((stack if is_whole else stack.with_fixed_heads)(batch.pack), batch.labels)
 
-    def _padded_outputs(self, batch: PaddedBatch) -> Tensor:
+    def _bucket_outputs(self, batch: BucketedBatch) -> Tensor:
         """Padding on the right needs no mask in a decoder, since no real token looks ahead."""
         encoded, outputs = self._encode(batch.prompts) if batch.prompts else None, []
         for own in batch.inputs:
@@ -104,6 +104,8 @@ class PretrainedModel(PromptedModel):
         prompts, encoded = self.prompts(examples, self.reads_facts), None
         if self.backbone.stack:
             return StackReader(self.backbone.stack, to_device(pack(prompts, np.ones(len(prompts), int)), self.device))
+        if not self.backbone.has_cache:
+            return Rereader(self.backbone, *(part.to(self.device) for part in padded(prompts)))
         if self.backbone.is_causal:
             backwards = padded(Ragged(prompts.values[::-1], prompts.lengths[::-1]))
             first, mask = (part.flip(0, 1).to(self.device) for part in backwards)
