@@ -9,7 +9,7 @@ from kgdist.decoding.repetition import without_repeats
 from kgdist.knowledge.cross_encoder import cross_encoder_of
 from kgdist.knowledge.turns import Reader, is_question, reader_of
 from kgdist.records import NO_HABITS, Habits
-from kgdist.reranking.evidence import find_evidence
+from kgdist.reranking.evidence.finding import find_evidence
 from kgdist.reranking.nbest import NBestRow
 from kgdist.reranking.support import Grounds
 from kgdist.text import sentences

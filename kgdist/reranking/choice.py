@@ -65,11 +65,9 @@ class Chooser:
     def signs(self, row: NBestRow) -> dict[str, float]:
         """Of whether its facts answer. A model sums up a subject's facts, but a quote must itself be to the point."""
         signs = row.evidence.signs if row.evidence else {}
-        return (
-            signs | {"subject.quoted": 1 - signs.get("subject.cover", 0)}
-            if "subject" in signs and not self._supported(row)
-            else signs
-        )
+        if "subject" in signs and not self._supported(row):
+            return signs | {"subject.quoted": 1 - signs.get("subject.cover", 0)}
+        return signs
 
     def candidates(self, row: NBestRow) -> list[Hypothesis]:
         """Those of the model's that may be given, and that answer as many parts of the question as any does."""

@@ -110,6 +110,9 @@ def test_facts_of_whoever_is_nearest_do_not_answer_for_a_subject_that_nobody_nam
     assert replied("What is their phone number?", FACTS[0], facts=facts, entities=[], **owners).declined
     searched = replied("Which place has a phone?", facts=facts, entities=[], **owners)
     assert searched.reply == f"Luna Verde: {FACTS[0]}"
+    assert (
+        replied("What is their phone number?", facts=facts, **owners).reply == FACTS[0]
+    )  # the subject's needs no name
 
 
 @pytest.mark.parametrize(
