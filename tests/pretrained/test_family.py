@@ -103,6 +103,8 @@ def test_it_has_a_row_in_the_experiment_with_data_of_its_own(backbone, corpus, t
     tables = capsys.readouterr().out
     assert "Control: PRETRAINED, missing facts" in tables
     assert "Per word, since the tokenizers differ" in tables
+    assert "Control: PRETRAINED, only prompted" in tables and "Control: Quoting" in tables
+    assert "only prompted, training PRETRAINED took" in (tmp_path / "out/report.html").read_text()
     runs = {path.parent.name: json.loads(path.read_text()) for path in tmp_path.glob("out/runs/*/config.json")}
     assert [name for name, config in runs.items() if config["model"]["backbone"]] == ["pretrained"]
     assert len(read_rows(tmp_path / "out/replies/pretrained.jsonl")) == toy.manifest.held_out["grounded/test"]
