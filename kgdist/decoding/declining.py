@@ -36,7 +36,8 @@ class DecliningSearcher(Searcher):
         if found[0].declining == math.inf and _EVEN < self.config.decline_above >= chance:
             [wider] = self._wider.search([row])
             answers = [replace(one, declining=chance) for one in wider if not self._tokenizer.declines(one.text)]
-            return answers[: self.width] or found
+            others = [one for one in answers if one.tokens[0] != found[0].tokens[0]]  # than its near variants
+            return (others or answers)[: self.width] or found
         return [replace(one, declining=max(one.declining, chance)) for one in found]
 
     def search_parts(

@@ -7,18 +7,19 @@ import sys
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 
 from kgdist.api import Responder
 from kgdist.cli.main import main
 from kgdist.config import ModelConfig
 from kgdist.data.examples import encode_rows
 from kgdist.errors import KgdistError
-from kgdist.models.export import load_export
+from kgdist.models.export import load_export, save_export
 from kgdist.models.families import build_model
 from kgdist.models.pretrained.weights import load_network
 from kgdist.models.scoring import score_examples
 from kgdist.training.run.checkpoints import Checkpoints
-from tests.helpers import from_hub, kgdist, losses, read_rows, refused, run, sets, trained
+from tests.helpers import ROOT, from_hub, kgdist, losses, read_rows, refused, run, sets, trained
 from tests.pretrained.backbones import T5, theirs
 from tests.pretrained.test_against_transformers import PROMPTS, ROWS, their_log_prob
 
@@ -57,6 +58,18 @@ def test_an_export_stands_alone_and_loads_with_from_pretrained(backbone, data_fo
     )
     assert network.generate(**tokenizer(PROMPTS[0], return_tensors="pt"), max_new_tokens=2).shape[1] > 1
     shutil.rmtree(tmp_path)
+
+
+def test_an_earlier_export_that_is_written_again_keeps_its_prompt_and_loses_its_misnamed_file(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/formats/v3/lora/model", tmp_path / "model")
+    old = load_export(folder)
+    save_export(folder, old.card, old.tokenizer, old.model, old.model.weights(), 4)
+    rows = [replace(row, system="Be brief.", context=["Q fact: x", *row.context]) for row in ROWS[:2]]
+    new = load_export(folder)
+    assert score_examples(new.model, encode_rows(rows, new.tokenizer)) == pytest.approx(
+        score_examples(old.model, encode_rows([replace(row, system=None) for row in rows], old.tokenizer))
+    )
+    assert not (folder / "tokenizer.model").exists() and not (folder / "chat_template.jinja").exists()
 
 
 def test_checkpointed_activations_give_the_same_run_and_keep_less(backbone, data_for, tmp_path, device):
