@@ -11,7 +11,8 @@ from kgdist.models.card import read_vocabulary
 from kgdist.models.families import family_vocabulary
 from kgdist.preparing import prepare as preparation
 from kgdist.preparing.leaks import IN_FACTS
-from kgdist.preparing.stages import GOLD_RECALL, GOLD_ROWS, RESPELT, UNREAD_SYSTEM
+from kgdist.preparing.stages import GOLD_RECALL, GOLD_ROWS
+from kgdist.preparing.token_notes import RESPELT, UNREAD_SYSTEM
 from kgdist.progress import notice
 from kgdist.settings import continued
 

@@ -20,7 +20,7 @@ from kgdist.data.dataset import FACTS, TOKENIZER, load_tokenizer
 from kgdist.data.examples import Examples, Ragged, encode_rows
 from kgdist.data.hashing import scramble
 from kgdist.data.shards import BLOCK_EXAMPLES, write_shard
-from kgdist.data.tokenizer import UNK, Tokenizer
+from kgdist.data.tokenizer import Tokenizer
 from kgdist.data.trained_tokenizer import LINE_BREAK
 from kgdist.files import write_bytes
 from kgdist.inputs.readers import Chunk
@@ -33,6 +33,7 @@ from kgdist.knowledge.stored import Stored
 from kgdist.knowledge.subjects import Subjects
 from kgdist.preparing.holdout import TRAINING_INPUTS, Fate, Links
 from kgdist.preparing.rowkeys import RowKeys
+from kgdist.preparing.token_notes import token_notes
 from kgdist.records import Conversation
 from kgdist.text import entity_key
 
@@ -41,7 +42,6 @@ Tally = dict[str, int]
 
 CONVERSATIONS = ("general", "train", "dev", "test")
 GOLD_ROWS, GOLD_RECALL = "rows with gold facts", "sum of their recalls, in millionths"
-RESPELT, UNREAD_SYSTEM = "characters of responses spelt in others", "with a system prompt that is not read"
 CORPUS_OF: dict[str, Corpus] = {"general": "general", "train": "grounded"}
 
 
@@ -300,16 +300,7 @@ def encode(space: Workspace, tokenizer_config: TokenizerConfig, unseen: list[int
             notes = gold_notes(grounder, rows) | linked
         cuts: Counter[str] = Counter()
         examples = encode_rows(rows, tokenizer := tokenizer_of(space, tokenizer_config), cuts)
-        if tokenizer.is_verbatim:
-            said = Counter("".join(row.response or "" for row in rows))
-            notes[RESPELT] = sum(said[character] for character in tokenizer.lacking("".join(said)))
-        else:
-            notes[UNREAD_SYSTEM] = sum(bool(row.system) for row in rows)
-        notes |= {f"truncated {name}": count for name, count in cuts.items()}
-        notes |= {
-            "target tokens": len(examples.target.values),
-            "unknown target tokens": int((examples.target.values == UNK).sum()),
-        }
+        notes |= {f"truncated {name}": count for name, count in cuts.items()} | token_notes(rows, examples, tokenizer)
         keys = _row_keys(space, piece, kept, 2)
         shard = keys % np.uint64(shards)
         order = np.argsort(shard, kind="stable")

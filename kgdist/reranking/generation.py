@@ -100,7 +100,9 @@ def generate(config: Config) -> bool:
         for span in spans:
             lists = (with_hypotheses(listed(shown[number]), own, searcher) for number, own in zip(span, found))
             for number, row in zip(span, _with_features(lists, reverse, checker)):
-                yield _with_true_facts(row, rows[number]) if config.control in KEEP_TRUE_FACTS else as_read(export, row)
+                read = as_read(export, row)
+                read = checker.with_support(read) if checker and read.facts != row.facts else read
+                yield _with_true_facts(read, rows[number]) if config.control in KEEP_TRUE_FACTS else read
 
     return NBestWriter(output, header, config.decode.part_size).make(work)
 

@@ -19,7 +19,7 @@ from kgdist.models.families import build_model
 from kgdist.models.pretrained.weights import load_network
 from kgdist.models.scoring import score_examples
 from kgdist.training.run.checkpoints import Checkpoints
-from tests.helpers import ROOT, from_hub, kgdist, losses, read_rows, refused, run, sets, trained
+from tests.helpers import ROOT, from_hub, kgdist, losses, read_rows, refused, run, sets, trained, write_rows
 from tests.pretrained.backbones import T5, theirs
 from tests.pretrained.test_against_transformers import PROMPTS, ROWS, their_log_prob
 
@@ -181,6 +181,14 @@ def test_without_the_extras_their_settings_say_what_to_install_and_all_else_work
     ):
         assert without(*arguments).endswith("pip install '.[pretrained]'\n")
     assert without("serve", *answering).endswith("pip install '.[serve]'\n")
+
+
+def test_prepare_says_what_a_model_will_not_read_or_cannot_write(backbone, tmp_path, capsys):
+    rows = write_rows(tmp_path / "rows", [{"context": "Who?", "response": "这是一只猫", "system": "Be brief."}])
+    for name, own in (("own", {}), ("t5", {"model.backbone": backbone("t5")})):
+        main(["prepare", "--general", str(rows), "--out", str(tmp_path / name), *sets(own, {"prepare.workers": 1})])
+        said = capsys.readouterr().err
+        assert ("cannot write" in said, "only a pretrained model reads" in said) == (bool(own), not own)
 
 
 def test_a_backbone_that_is_not_there_is_named(corpus, tmp_path):
