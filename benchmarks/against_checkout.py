@@ -80,6 +80,10 @@ def searched(other: Path, work: Path, recipe: str, more: list[str], checkout: Pa
         trained(other, work, recipe, "facts", 1, [], other)
     remove(out := work / "lists")
     own = settings("decode.min_length=10", "decode.max_length=12", "decode.max_tokens=20", *more)
+    if (
+        checkout / "kgdist/reranking/checking.py"
+    ).exists():  # the search alone; benchmarks.answer_speed times the check
+        own += settings("decode.check=false")
     places = "--model", model, "--data", data_for(other, work, recipe), "--out", out
     return kgdist(checkout, work, "generate", "--config", recipe, *places, *own)
 

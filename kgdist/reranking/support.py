@@ -45,6 +45,7 @@ class Grounds:
         self._names, said = reader.terms(" ".join(names)), " ".join(context)
         self._named = reader.matters(" ".join([*names, said])).union(*self._matters)
         self._told, self._said = _values(" ".join(names)).union(*self._values), _values(said)
+        self._read: dict[str, Statement | None] = {}  # the candidates of a beam share most of their sentences
 
     def _holding(self, number: str) -> list[int]:
         """A phone number may be said without its country's code."""
@@ -115,18 +116,24 @@ class Grounds:
         ]
         return Statement(sentence, float(bool(places)), places[:1])
 
+    def _statement(self, sentence: str) -> Statement | None:
+        claimed = set() if is_question(sentence) else self._reader.claimed(sentence) - self._names
+        if self.makes_up(sentence, strictly=bool(claimed)):
+            return Statement(sentence, 0.0, [])
+        if claimed:
+            return self._support(sentence, claimed)
+        cited = [] if is_question(sentence) else self._says_little(sentence)
+        return Statement(sentence, 1.0, cited) if cited else None
+
     def statements(self, reply: str) -> Iterator[Statement]:
         """Questions and courtesies are none, unless they make something up."""
         parts = sentences(reply)
-        for sentence in parts:
-            claimed = set() if is_question(sentence) else self._reader.claimed(sentence) - self._names
-            if self.makes_up(sentence, strictly=bool(claimed)):
-                yield Statement(sentence, 0.0, [])
-            elif claimed:
-                yield self._support(sentence, claimed)
-            elif not is_question(sentence) and (cited := self._says_little(sentence)):
-                yield Statement(sentence, 1.0, cited)
-            elif sentence is parts[0] and (answer := english.YES_OR_NO.match(plain(sentence))):
+        for place, sentence in enumerate(parts):
+            if sentence not in self._read:
+                self._read[sentence] = self._statement(sentence)
+            if statement := self._read[sentence]:
+                yield statement
+            elif not place and (answer := english.YES_OR_NO.match(plain(sentence))):
                 statement = self._yes_or_no(sentence, bool(answer[1]))
                 if statement.facts or not any(self._reader.claimed(one) for one in parts[1:] if not is_question(one)):
                     yield statement
