@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ from kgdist.preparing import selection, stages
 from kgdist.preparing.holdout import REASONS, TRAINING_INPUTS, Fate
 from kgdist.preparing.leaks import IN_FACTS, responses_in_facts
 from kgdist.preparing.stages import CONVERSATIONS, CORPUS_OF, Encoded, Piece, SplitPiece, Workspace
+from kgdist.records import Conversation
 
 
 def write_held_out(
@@ -56,6 +58,13 @@ def write_sheet(space: Workspace, sample: list[int], split: list[SplitPiece]) ->
         files.write_bytes(space.out / SHEET, selection.selection_sheet((n, rows[n]) for n in sample))
 
 
+def _without_sources(held_out: Path) -> str:
+    rows = msgspec.json.Decoder(Conversation).decode_lines(held_out.read_bytes())
+    return files.fingerprint(
+        [replace(row, origins=[replace(one, source="") for one in row.origins or ()]) for row in rows]
+    )
+
+
 def write_manifest(
     space: Workspace,
     recipe: dict[str, Any],
@@ -83,7 +92,10 @@ def write_manifest(
         if path.is_file() and path != out / MANIFEST
     }
     # The same facts are the same data, whatever their files were called.
-    content = {name: file for name, file in stored.items() if not name.startswith(f"{FACTS}/{SOURCE_FILES}")}
+    content: dict[str, Any] = {
+        name: file for name, file in stored.items() if not name.startswith(f"{FACTS}/{SOURCE_FILES}")
+    }
+    content |= {f"{name}.jsonl": _without_sources(out / f"{name}.jsonl") for name in held_out}
     holdout: str = config.holdout.method
     if holdout == "informative":
         holdout += ", by judges' answers" if config.paths.answers else ", by scores alone (no judges)"
