@@ -17,8 +17,10 @@ from kgdist.reranking.weights import NEVER, Expected, Weights
 Row = TypeVar("Row", Conversation, NBestRow)
 _LEAST_ROWS = 20
 _FOLDS = 10
-_PULL = 3.0  # towards the default weights, as from so many rows for each
-_SOFTNESS = 0.3  # a row so near a threshold counts for both sides, so that no lucky gap between two rows is chosen
+_PULL = 2.0  # towards the default weights, as from so many rows for each
+_WRONG_COST = (
+    0.2  # beside the loss in accuracy, so that of weights about as accurate, those with fewer wrong replies win
+)
 _SUPPORTS = (0.25, 0.4, 0.55, 0.7, 0.85)
 _CONFIDENCE = 0.95
 
@@ -67,17 +69,15 @@ class Outcomes:
 
 
 def _regression(outcomes: Outcomes, start: np.ndarray) -> np.ndarray:
-    """Logistic, of whether to answer is better than not to, by Newton's method."""
-    better = (outcomes.good[0] & ~outcomes.good[1]).astype(float)
-    matters = (outcomes.good[0] != outcomes.good[1]) | (outcomes.wrong[0] != outcomes.wrong[1])
-    signs, better, weights = outcomes.signs[matters], better[matters], start
-    used = np.ma.masked_equal(outcomes.signs, 0)
-    pull = _PULL * np.maximum(used.var(0).filled(0), 0.02)
+    """Logistic, of whether to answer is better than not to, by Newton's method. A row weighs what is at stake in it."""
+    values = outcomes.good - _WRONG_COST * outcomes.wrong
+    signs, better, stakes, weights = outcomes.signs, values[0] > values[1], np.abs(values[0] - values[1]), start
+    pull = _PULL * np.maximum(np.ma.masked_equal(signs, 0).var(0).filled(0), 0.02)
     for _ in range(25):
         chance = 1 / (1 + np.exp(-(signs @ weights).clip(-30, 30)))
-        slope = signs.T @ (chance - better) + pull * (weights - start)
-        step = np.linalg.solve((signs.T * (chance * (1 - chance) + 0.02)) @ signs + np.diag(pull), slope)
-        weights = weights - step
+        slope = signs.T @ (stakes * (chance - better)) + pull * (weights - start)
+        curvature = (signs.T * (stakes * (chance * (1 - chance) + 0.02))) @ signs + np.diag(pull)
+        weights = weights - np.linalg.solve(curvature, slope)
     return weights
 
 
@@ -89,17 +89,15 @@ def _held_out_scores(outcomes: Outcomes, start: np.ndarray) -> np.ndarray:
 
 
 def _fit(outcomes: Outcomes, start: np.ndarray, max_wrong: float) -> tuple[np.ndarray, float]:
-    """The threshold is chosen on scores whose weights have not seen their rows."""
-    scores, rows = _held_out_scores(outcomes, start), len(outcomes.signs)
+    """At 0, answering is as good as declining. A bound is met on scores whose weights have not seen their rows."""
+    if not max_wrong:
+        return _regression(outcomes, start), 0.0
+    scores = _held_out_scores(outcomes, start)
     thresholds = np.arange(np.floor(scores.min()) - 1, scores.max() + 1, 0.05)
-    if max_wrong:
-        is_safe = 100 * _bound(outcomes.curve(scores, thresholds, outcomes.wrong), rows, 1 - _CONFIDENCE) <= max_wrong
-        threshold = thresholds[is_safe.argmax()] if is_safe.any() else NEVER
-    else:  # of thresholds that are about as accurate, the one with fewer wrong replies
-        values, shifts = outcomes.good - 0.2 * outcomes.wrong, np.linspace(-2, 2, 9)
-        gains = sum(np.exp(-(s**2) / 2) * outcomes.curve(scores, thresholds + _SOFTNESS * s, values) for s in shifts)
-        threshold = thresholds[np.argmax(gains - 1e-6 * np.abs(thresholds))]
-    return _regression(outcomes, start), float(threshold)
+    is_safe = (
+        100 * _bound(outcomes.curve(scores, thresholds, outcomes.wrong), len(scores), 1 - _CONFIDENCE) <= max_wrong
+    )
+    return _regression(outcomes, start), float(thresholds[is_safe.argmax()] if is_safe.any() else NEVER)
 
 
 def _expected(outcomes: Outcomes, start: np.ndarray, max_wrong: float) -> Expected:
