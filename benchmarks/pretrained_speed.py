@@ -39,6 +39,7 @@ class Job:
     backbone: str
     facts: int
     batch_size: int
+    passes: int = 1  # in which the peer takes a batch on a CPU
 
     @property
     def pairs(self) -> tuple[str, ...]:
@@ -60,7 +61,10 @@ class Job:
         return work / "data"
 
 
-JOBS = {"chat": Job("HuggingFaceTB/SmolLM2-135M-Instruct", 8, 8), "t5": Job("google/flan-t5-small", 6, 16)}
+JOBS = {
+    "chat": Job("HuggingFaceTB/SmolLM2-135M-Instruct", 8, 8, passes=4),
+    "t5": Job("google/flan-t5-small", 6, 16),
+}
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,8 @@ def in_child(options: argparse.Namespace) -> object:
     from benchmarks import pretrained_peers as peers
 
     name, what = options.child
-    work, config, passes = options.work / name, JOBS[name].config(*options.set), options.passes[name == "t5"]
+    work, config = options.work / name, JOBS[name].config(*options.set)
+    passes = options.passes or JOBS[name].passes
     if what == "rows":
         return (work / "rows.json").write_text(
             json.dumps(peers.first_rows(work / "data", config, WARM_UP + options.steps))
@@ -96,7 +101,7 @@ def in_child(options: argparse.Namespace) -> object:
         return astuple(peers.peer_training(config, json.loads((work / "rows.json").read_text()), WARM_UP, passes))
     if what == "scoring":
         return peers.scoring_rates(work / "data", work / "run", 4)
-    return peers.search_rates(work / "data", work / "run", 32 if name == "t5" else 8, 4)
+    return peers.search_rates(work / "data", work / "run", 32 if name == "t5" else 4, 4)
 
 
 def races(name: str, options: argparse.Namespace) -> list[tuple[str, float, list[Turn], list[Turn]]]:
@@ -119,7 +124,10 @@ def races(name: str, options: argparse.Namespace) -> list[tuple[str, float, list
     ours = partial(kgdist_training, data, work / "run", options.steps, *job.pairs, *options.set)
     contestants: dict[str, Callable] = {"peer": peer, "exact": ours, "search": partial(both, "search")}
     if name == "chat":
-        contestants |= {"scoring": partial(both, "scoring"), "inexact": partial(ours, NO_PROMPT_GRADIENT)}
+        contestants |= {
+            "scoring": partial(both, "scoring"),
+            "inexact": partial(ours, NO_PROMPT_GRADIENT),
+        }
     turns = take_turns(contestants, options.rounds)
     if turns["peer"][0].tokens != turns["exact"][0].tokens:
         sys.exit("the peer and kgdist did not train on the same rows")
@@ -142,7 +150,7 @@ def main() -> None:
     add_trl_option(parser)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--passes", type=int, nargs=2, default=[1, 1], help="of a batch, for the two jobs' peers")
+    parser.add_argument("--passes", type=int, help="in which the peer takes a batch (default: the race's)")
     parser.add_argument("--set", action="append", default=[], help="for both sides, such as train.precision=fp32")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()

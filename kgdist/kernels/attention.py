@@ -12,14 +12,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from kgdist.errors import first_line
 from kgdist.kernels.forms import form_on
 from kgdist.progress import notice
 
 QUERIES_AT_ONCE = 96  # on a CPU. Each block skips the keys after it, and its scores stay in cache
-_MOST_KEPT_KEYS = 512  # up to here, a CPU keeps the weights for the backward pass, and does not compute them again
+SHAPE_STEP = 16  # there, tokens come in multiples of this, since torch builds and keeps a kernel for each shape
+_MOST_KEYS_BY_PRODUCTS = 512  # their backward pass holds all of a layer's weights at once
 
 
 @dataclass(frozen=True)
@@ -83,24 +85,31 @@ def padded_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, sc
 
 
 @functools.lru_cache(256)
-def _barred(queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+def _barred(queries: int, end: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+    """[queries, keys], where the last query is that of key `end - 1`."""
     with torch.inference_mode(False):
-        return torch.where(visible(queries, keys, window, torch.device("cpu")), 0.0, -torch.inf).to(dtype)
+        seen = pad(visible(queries, end, window, torch.device("cpu")), (0, keys - end))
+        return torch.where(seen, 0.0, -torch.inf).to(dtype)
+
+
+def _rounded(count: int) -> int:
+    return count + -count % SHAPE_STEP
 
 
 def _by_products(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """One sequence, as [key heads, tokens, group, size] and [key heads, tokens, size], with the queries scaled."""
-    outputs, end = [], key.shape[1] - query.shape[1]
-    for block in query.tensor_split(-(-query.shape[1] // QUERIES_AT_ONCE), 1):
-        end += block.shape[1]
-        scores = capped(block.flatten(1, 2) @ key[:, :end].mT, scoring.cap).unflatten(1, block.shape[1:3])
-        scores = scores + _barred(block.shape[1], end, scoring.window, scores.dtype)[:, None]
-        outputs.append((scores.softmax(-1).flatten(1, 2) @ value[:, :end]).unflatten(1, block.shape[1:3]))
-    return torch.cat(outputs, 1)
+    count, outputs, end = query.shape[1], [], key.shape[1] - query.shape[1]
+    key, value = (pad(part, (0, 0, 0, _rounded(end + _rounded(count)) - part.shape[1])) for part in (key, value))
+    for block in pad(query, (0, 0, 0, 0, 0, _rounded(count) - count)).split(QUERIES_AT_ONCE, 1):
+        keys = _rounded(end := end + block.shape[1])
+        scores = capped(block.flatten(1, 2) @ key[:, :keys].mT, scoring.cap).unflatten(1, block.shape[1:3])
+        scores = scores + _barred(block.shape[1], end, keys, scoring.window, scores.dtype)[:, None]
+        outputs.append((scores.softmax(-1).flatten(1, 2) @ value[:, :keys]).unflatten(1, block.shape[1:3]))
+    return torch.cat(outputs, 1)[:, :count]
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-    """The same, by torch's kernel, which keeps no weights."""
+    """The same, by torch's kernel."""
     is_square = query.shape[1] == key.shape[1] <= (scoring.window or key.shape[1])
     mask = None if is_square else visible(query.shape[1], key.shape[1], scoring.window, key.device)
     return scaled_dot_product_attention(
@@ -108,14 +117,22 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tenso
     ).transpose(1, 2)
 
 
-def attention_in_turn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
-    """For a CPU. In bf16, plain products are over twice as fast there as torch's kernel."""
-    by_products = scoring.cap is not None or (query.dtype == torch.bfloat16 and max(spans.keys) <= _MOST_KEPT_KEYS)
-    queries = (query * scoring.scale).unflatten(1, (key.shape[1], -1)).transpose(0, 1).contiguous()
+def _in_turn(
+    one: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring
+) -> Tensor:
+    queries = (query * scoring.scale).unflatten(1, (key.shape[1], -1)).transpose(0, 1).split(spans.queries, 1)
     keys, values = (part.transpose(0, 1).split(spans.keys, 1) for part in (key, value))
-    one = functools.partial(_by_products if by_products else _fused, scoring=scoring)
-    outputs = map(one, queries.split(spans.queries, 1), keys, values)
-    return torch.cat([output.transpose(0, 1) for output in outputs]).flatten(1, 2)
+    return torch.cat([one(*own, scoring).transpose(0, 1) for own in zip(queries, keys, values)]).flatten(1, 2)
+
+
+def attention_in_turn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+    """For a CPU. In bf16, plain products are faster there than torch's kernel. Like it, they keep no weights."""
+    given = query, key, value, spans, scoring
+    if scoring.cap is None and (query.dtype != torch.bfloat16 or max(spans.keys) > _MOST_KEYS_BY_PRODUCTS):
+        return _in_turn(_fused, *given)
+    if not query.requires_grad:
+        return _in_turn(_by_products, *given)
+    return checkpoint(_in_turn, _by_products, *given, use_reentrant=False, preserve_rng_state=False)
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scoring: Scoring) -> Tensor:

@@ -42,6 +42,7 @@ def error(form, scoring, dtype, device):
 @pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, window=4), Scoring(0.3, window=6, cap=1.0)])
 def test_each_form_is_the_textbooks(device, monkeypatch, scoring, dtype, tolerance):
     monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr(attention, "SHAPE_STEP", 2)
     chosen = attention.attention_for(device, dtype, (6, 2, 16), scoring.cap is not None)
     for form, place in {(padded_attention, device), (attention_in_turn, CPU), (chosen, device)}:
         assert error(form, scoring, dtype, place) < tolerance, form.__name__
