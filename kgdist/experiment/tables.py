@@ -110,6 +110,7 @@ def make_tables(results: Results) -> list[Table]:
         {(corpus, one.tokens) for row in systems if not row.control for corpus, one in row.perplexity.items()}
     ) <= len(systems[0].perplexity)
     kind, unit = ("perplexity", "token") if by_token else ("word_perplexity", "word, since the tokenizers differ")
+    judged = [result for result in systems if result.name != "missing-facts"]  # its references are no longer right
     return [
         Table(
             "Table 1: perplexity",
@@ -134,7 +135,7 @@ def make_tables(results: Results) -> list[Table]:
             "Table 4: right, wrong and declined",
             f"{data}. The replies of Table 2. {spread}.",
             ["Model", *(COLUMNS[name][0] for name in _OUTCOMES)],
-            [[_name(result), *_cells(result, _OUTCOMES, result.figures.intervals)] for result in systems],
+            [[_name(result), *_cells(result, _OUTCOMES, result.figures.intervals)] for result in judged],
         ),
     ]
 
