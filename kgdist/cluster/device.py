@@ -1,5 +1,6 @@
 """The device, threads and arithmetic that a rank works with."""
 
+import ctypes
 import os
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import torch.utils.deterministic
 from kgdist.cluster.identity import Identity, granted_gpus, may_have_own_gpu
 from kgdist.errors import KgdistError
 
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 _CPU_BF16_MIN_WIDTH = 512  # narrower products are bound by overhead, and casting only adds to it
 
 
@@ -55,6 +57,12 @@ def claim_device(me: Identity, wanted: str = "auto") -> torch.device:
     _require_kernels(device)
     torch.cuda.set_device(device)
     return device
+
+
+def return_freed_memory() -> None:
+    """From now on, as soon as it is free. glibc would keep what tensors of up to 32 MB leave between the others."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def choose_precision(asked: str, device: torch.device, hidden_size: int, fits_fp16: bool = True) -> str:

@@ -20,11 +20,7 @@ from kgdist.training.engines.optimizer import Optimizer
 from kgdist.training.engines.protocol import Engine
 from kgdist.training.engines.zero import PartOptimizer
 
-_BUCKET_ELEMENTS = 25_000_000  # DeepSpeed's 500 million would hold a small model's gradients whole, and save nothing
-_ZERO = {"reduce_bucket_size": _BUCKET_ELEMENTS, "allgather_bucket_size": _BUCKET_ELEMENTS, "overlap_comm": True}
-# DeepSpeed would keep a thousand million gathered weights for later, and copy as many gradients to step them.
-_ZERO_3 = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": _BUCKET_ELEMENTS}
-_ZERO_3 |= {"stage3_model_persistence_threshold": _BUCKET_ELEMENTS, "sub_group_size": _BUCKET_ELEMENTS}
+BUCKET_ELEMENTS = 25_000_000  # DeepSpeed's 500 million would hold a small model's gradients whole, and save nothing
 
 
 class _Loss(nn.Module):
@@ -53,9 +49,8 @@ class DenseEngine(Engine):
         self.path_note = f"the plain path, at ZeRO stage {self._stage}"
         kind = self.optimizer_class if self._stage else Optimizer
         self.optimizer = kind(model.trained_parameters(), sampler.config, self._loss_scale)
-        usual = _ZERO | _ZERO_3 if self._stage == 3 else _ZERO
         settings = {
-            "zero_optimization": usual | deepspeed_file.zero if self._stage else {"stage": 0},
+            "zero_optimization": self._usual_zero() | deepspeed_file.zero if self._stage else {"stage": 0},
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,  # torch's fused Adam runs on the host too, and needs no compiler
             "gradient_accumulation_steps": sampler.config.accumulation,
@@ -64,6 +59,9 @@ class DenseEngine(Engine):
         self._start_deepspeed(_Loss(self._passes, self._autocast), settings)
         self._engine.enable_backward_allreduce = self._stage > 0
         self.optimizer.take_part(self._engine.optimizer, group)
+
+    def _usual_zero(self) -> dict[str, Any]:
+        return {"reduce_bucket_size": BUCKET_ELEMENTS, "allgather_bucket_size": BUCKET_ELEMENTS, "overlap_comm": True}
 
     def _autocast(self) -> torch.autocast:
         """At stage 3 its cache would come to hold the whole model."""

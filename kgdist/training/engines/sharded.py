@@ -14,7 +14,7 @@ from kgdist.models.sharding import BackboneModel, whole_shape
 from kgdist.models.storage import Lazy, lazy, outline
 from kgdist.training.batches.sampler import BatchSampler
 from kgdist.training.engines.deepspeed_config import DeepSpeedFile
-from kgdist.training.engines.dense import DenseEngine
+from kgdist.training.engines.dense import BUCKET_ELEMENTS, DenseEngine
 from kgdist.training.engines.slices import Slices, is_cut, own_range
 from kgdist.training.engines.zero import SliceOptimizer
 
@@ -42,6 +42,19 @@ class ShardedEngine(DenseEngine):
         super().__init__(model, sampler, group, deepspeed_file, model.in_fixed_order())
         self._slices = slices
         self.path_note += "".join(f", with {key}" for key in deepspeed_file.offloaded)
+
+    def _usual_zero(self) -> dict[str, Any]:
+        """DeepSpeed would gather a thousand million weights ahead, keep as many, and copy as many gradients."""
+        sizes = [whole_shape(weight).numel() for weight in self.model.parameters()]
+        few = min(BUCKET_ELEMENTS, sum(sizes) // 20)
+        keys = (
+            "reduce_bucket_size",
+            "sub_group_size",
+            "stage3_prefetch_bucket_size",
+            "stage3_model_persistence_threshold",
+        )
+        limits = {"stage3_max_live_parameters": max(sizes) + few, "stage3_max_reuse_distance": 0}
+        return super()._usual_zero() | dict.fromkeys(keys, few) | limits
 
     def _step(self, micro_batches: Sequence[tuple[Any, int]], flags: Tensor) -> Tensor:
         with _forgetful_linear(), deepspeed_variables(self._group.me, self._group.device.index):

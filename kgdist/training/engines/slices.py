@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kgdist.cluster.device import return_freed_memory
 from kgdist.cluster.group import Group
 from kgdist.errors import KgdistError
 from kgdist.models.sharding import SHARDER
@@ -72,6 +73,8 @@ class _Turns:
 class Slices:
     def __init__(self, group: Group, on_host: bool) -> None:
         self._group = group
+        if group.me.size > 1:
+            return_freed_memory()
         # DeepSpeed calls both by names that torch has deprecated.
         warnings.filterwarnings(
             "ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor`", FutureWarning
