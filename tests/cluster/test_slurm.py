@@ -14,11 +14,13 @@ from tests.helpers import (
     BIN,
     ROOT,
     TINY,
+    free_port,
     kgdist,
     lacks,
     logged_steps,
     losses,
     read_rows,
+    run,
     sets,
     start_ranks,
     tool,
@@ -26,6 +28,7 @@ from tests.helpers import (
     wait_until,
 )
 from tests.helpers import finish as finish_ranks
+from tests.pretrained.backbones import prepared_for, tiny_backbone
 
 TWO_NODES = ["--nodes=2", "--ntasks-per-node=1"]
 
@@ -92,6 +95,21 @@ def test_an_array_shares_the_parts(slurm, toy, models, tmp_path):
     assert [row["id"] for row in read_rows(tmp_path / "nbest.jsonl")[1:]] == [
         row.id for row in toy.rows("grounded", "test")
     ]
+
+
+@pytest.mark.slow
+def test_zero_3_begins_under_deepspeed_and_goes_on_under_sbatch(slurm, corpus, tmp_path):
+    backbone = tiny_backbone("llama", tmp_path / "backbone")
+    data = prepared_for(backbone, corpus, tmp_path / "data")
+    own = {"model.backbone": backbone, "variant": "facts", "train.steps": 4, "train.validation_rows": 3}
+    own |= {"train.learning_rate": 0.01, "decode.check": False}
+    arguments = ["--data", data.folder, "--out", tmp_path / "run", "--deepspeed_config", ROOT / "launch/zero3.json"]
+    launcher = BIN / "deepspeed", "--num_gpus", 2, "--master_port", free_port(), ROOT / "kgdist/train.py"
+    assert "ZeRO stage 3" in run(*launcher, *arguments, *sets(TINY, own, {"train.steps": 2})).stderr
+    end = slurm.outcome(slurm.submit(tmp_path, "train.sh", TWO_NODES, *arguments, *sets(TINY, own)))
+    assert end["JobState"] == "COMPLETED" and "resuming from step 2" in Path(end["StdOut"]).read_text()
+    trained(data, tmp_path / "alone", own)
+    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "alone"), rel=1e-4)
 
 
 LONGER = {"train.steps": 400, "train.validate_every": 200, "model.dropout": 0.1}

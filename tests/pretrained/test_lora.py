@@ -58,7 +58,8 @@ def test_the_adapter_in_peft_gives_the_merged_export(data_for, tmp_path, monkeyp
     assert load_file(run / "model/model.safetensors").keys() == load_file(Path(source, "model.safetensors")).keys()
     merged = logits(theirs(run / "model"))
     assert (merged - logits(theirs(source))).abs().max() > 0.05
-    adapted = peft.PeftModel.from_pretrained(theirs(source), run / "adapter")
+    loader = peft.AutoPeftModelForSeq2SeqLM if kind == "t5" else peft.AutoPeftModelForCausalLM
+    adapted = loader.from_pretrained(run / "adapter", dtype=torch.float32)
     torch.testing.assert_close(logits(adapted), merged, atol=1e-3, rtol=0)
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from kgdist.cli.main import main
-from tests.helpers import finish, logged_steps, read_rows, sets, start_ranks, wait_until
+from tests.helpers import finish, logged_steps, losses, read_rows, sets, start_ranks, wait_until
 
 SHORT = {"train.steps": 6, "train.batch_size": 6, "train.log_every": 1, "train.precision": "fp32"}
 SHORT |= {"train.warmup_steps": 0, "train.learning_rate": 0.01, "train.decay_steps": 60, "train.epsilon": 1e-4}
@@ -108,8 +108,9 @@ def test_a_run_goes_through_a_kill_and_every_stage_on_one_two_and_three_ranks(co
 
 @pytest.mark.slow
 def test_other_architectures_and_a_warm_start_on_two_ranks(command, unbroken, tmp_path):
-    runs = {name: {} for name in ("bart", "gpt2", "gemma2", "mamba")}
-    runs["llama"] = {"paths.init_from": str(unbroken("llama")), "model.lora_rank": 2}
+    runs = {name: {"train.steps": 3} for name in ("bart", "gpt2", "mamba", "mixtral", "qwen3_5")}
+    runs["gemma2"] = {"train.steps": 3, "model.prompt_gradient": False, "train.activation_checkpointing": True}
+    runs["llama"] = {"train.steps": 3, "paths.init_from": str(unbroken("llama")), "model.lora_rank": 2}
     on_ranks(2, *(command(name, tmp_path / name, 3, own) for name, own in runs.items()))
     for name, own in runs.items():
         assert_same_run(tmp_path / name, unbroken(name, **own))
@@ -136,3 +137,20 @@ def test_a_step_that_overflows_is_skipped_as_at_stage_0(command, tmp_path):
     assert (expected[0]["skipped"], expected[-2]["skipped"]) == (True, False)
     assert [row["skipped"] for row in rows] == [row["skipped"] for row in expected]
     assert [row["loss"] for row in rows] == pytest.approx([row["loss"] for row in expected], rel=1e-3)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_some_blocks_are_always_cut_up_in_bf16_too(command, unbroken, tmp_path, rank):
+    """In loading, in steps, which gather ahead from the second on, and in validation."""
+    layers, shares = set(), []
+
+    def count(layer, *_):
+        if isinstance(layer, torch.nn.Linear):
+            layers.add(layer)
+            shares.append(sum(one._parameters["weight"].numel() > 0 for one in layers))
+
+    own = {"model.lora_rank": rank, "train.steps": 3}
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        main(command("llama", tmp_path, 3, own, {"train.precision": "bf16"}, zero={"stage3_prefetch_bucket_size": 1}))
+    assert max(shares) <= len(layers) // 2 + 1  # one of two blocks, and the output layer
+    assert losses(tmp_path) == pytest.approx(losses(unbroken("llama", **own)), rel=0.01)

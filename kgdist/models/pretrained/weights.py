@@ -96,7 +96,7 @@ class LoadedModel(BackboneModel):
         others = (layer for layer in self.modules() if not isinstance(layer, nn.Linear))
         if any(frozen.is_matrix(layer, whole_shape(own)) for layer in others for own in layer.parameters(False)):
             self.checkpoint_activations()
-        return OnePass(self)
+        return self if self.backbone.stack and not self.config.dropout else OnePass(self)
 
     def frozen_weights(self) -> set[str]:
         return {name for name, one in self.weights().items() if self.config.lora_rank and not one.requires_grad}
