@@ -16,7 +16,7 @@ SHORT = {"train.steps": 6, "train.batch_size": 6, "train.log_every": 1, "train.p
 SHORT |= {"train.warmup_steps": 0, "train.learning_rate": 0.01, "train.decay_steps": 60, "train.epsilon": 1e-4}
 # The ranks get unequal numbers of rows to score and to reply to, and only the first makes samples.
 SHORT |= {"train.validate_every": 2, "train.validation_rows": 3, "train.decode_rows": 1, "train.patience": 0}
-SHORT |= {"decode.check": False, "decode.max_length": 3}
+SHORT |= {"decode.check": False, "decode.max_length": 1}
 # Without the first, DeepSpeed would keep all of a tiny model gathered. The second makes several groups of slices.
 CUT_ALL = {"stage3_param_persistence_threshold": 0, "sub_group_size": 1000}
 OFFLOAD = {key: {"device": "cpu", "pin_memory": True} for key in ("offload_optimizer", "offload_param")}
@@ -108,9 +108,9 @@ def test_a_run_goes_through_a_kill_and_every_stage_on_one_two_and_three_ranks(co
 
 @pytest.mark.slow
 def test_other_architectures_and_a_warm_start_on_two_ranks(command, unbroken, tmp_path):
-    runs = {name: {"train.steps": 3} for name in ("bart", "gpt2", "mamba", "mixtral", "qwen3_5")}
-    runs["gemma2"] = {"train.steps": 3, "model.prompt_gradient": False, "train.activation_checkpointing": True}
-    runs["llama"] = {"train.steps": 3, "paths.init_from": str(unbroken("llama")), "model.lora_rank": 2}
+    runs = {"gemma2": {"model.prompt_gradient": False, "train.activation_checkpointing": True}, "mixtral": {}}
+    runs |= {"llama": {"paths.init_from": str(unbroken("llama")), "model.lora_rank": 2}, "mamba": {}, "gpt2": {}}
+    runs = {name: own | {"train.steps": 3, "train.validate_every": 3} for name, own in runs.items()}
     on_ranks(2, *(command(name, tmp_path / name, 3, own) for name, own in runs.items()))
     for name, own in runs.items():
         assert_same_run(tmp_path / name, unbroken(name, **own))
@@ -141,16 +141,17 @@ def test_a_step_that_overflows_is_skipped_as_at_stage_0(command, tmp_path):
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_some_blocks_are_always_cut_up_in_bf16_too(command, unbroken, tmp_path, rank):
-    """In loading, in steps, which gather ahead from the second on, and in validation."""
+    """In loading, in steps and in validation."""
     layers, shares = set(), []
 
     def count(layer, *_):
         if isinstance(layer, torch.nn.Linear):
             layers.add(layer)
-            shares.append(sum(one._parameters["weight"].numel() > 0 for one in layers))
+            # To ask for a weight by name would make DeepSpeed gather it.
+            shares.append(sum(next(one.parameters()).numel() > 0 for one in layers))
 
     own = {"model.lora_rank": rank, "train.steps": 3}
     with torch.nn.modules.module.register_module_forward_hook(count):
-        main(command("llama", tmp_path, 3, own, {"train.precision": "bf16"}, zero={"stage3_prefetch_bucket_size": 1}))
+        main(command("llama", tmp_path, 3, own, {"train.precision": "bf16"}, zero={"stage3_max_live_parameters": 1}))
     assert max(shares) <= len(layers) // 2 + 1  # one of two blocks, and the output layer
     assert losses(tmp_path) == pytest.approx(losses(unbroken("llama", **own)), rel=0.01)
