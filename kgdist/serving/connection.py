@@ -29,7 +29,7 @@ class Connection(HttpToolsProtocol):
         else:
             self._next_look = self.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._look, now)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > _LONGEST_HEAD:
