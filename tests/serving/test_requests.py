@@ -113,7 +113,9 @@ def test_a_request_whose_client_has_left_is_dropped_and_frees_its_place(start):
     assert served.responder.asked == [["wait"], ["luna ?"]]
 
 
-@pytest.mark.parametrize("said", [b"", b"GET /health HTTP/1.1\r\nHo", b"GET /health HTTP/1.1\r\n\r\nG"])
+@pytest.mark.parametrize(
+    "said", [b"", b"GET /health HTTP/1.1\r\nHo", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\nG"]
+)
 def test_a_silent_connection_is_closed_but_not_one_that_waits_for_its_reply(start, monkeypatch, said):
     monkeypatch.setattr(connection, "_SECONDS_BETWEEN_LOOKS", 0.3)
     served = start()
