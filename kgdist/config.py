@@ -11,6 +11,7 @@ from kgdist.credentials import hidden
 
 USUAL_MAX_LENGTH = 30  # words of a reply
 BY_WORDS = "words"  # the checker that needs no model
+CHECKER = "checker"  # the variant that trains one, and its recipe
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 Positive = Annotated[int, Meta(ge=1, le=2**62)]
@@ -39,6 +40,7 @@ class Paths(Section, frozen=True):
     input: str = ""
     key: str = ""
     knowledge: str = ""
+    teacher: str = ""
     tokenizer: str = ""
     init_from: str = ""
     deepspeed_config: str = ""
@@ -124,6 +126,7 @@ class ModelConfig(Section, frozen=True):
     lora_rank: Annotated[int, Meta(ge=0, le=1024)] = 0
     lora_base: Literal["bf16", "fp32"] = "bf16"
     prompt_gradient: bool = True
+    judges: bool = False
 
     @property
     def vector_size(self) -> int:
@@ -214,6 +217,14 @@ class ExperimentConfig(Section, frozen=True):
         force_setattr(self, "data", {system: hidden(location) for system, location in self.data.items()})
 
 
+class SynthesizeConfig(Section, frozen=True):
+    questions: Annotated[int, Meta(ge=1, le=100)] = 3
+    passages: Count = 0
+    model: str = ""
+    requests: Annotated[int, Meta(ge=1, le=256)] = 8
+    retries: Annotated[int, Meta(ge=0, le=1000)] = 12
+
+
 class ServeConfig(Section, frozen=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
@@ -278,5 +289,6 @@ class Config(Section, frozen=True):
     decode: DecodeConfig = DecodeConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     experiment: ExperimentConfig = field(default_factory=ExperimentConfig)
+    synthesize: SynthesizeConfig = SynthesizeConfig()
     serve: ServeConfig = ServeConfig()
     variants: dict[str, Variant] = {}

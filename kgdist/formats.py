@@ -43,6 +43,7 @@ NEUTRAL: dict[str, Document] = {
         "lora_rank": 0,
         "lora_base": "fp32",
         "prompt_gradient": True,
+        "judges": False,
     },
     "train": {
         "epochs": 0.0,
@@ -116,7 +117,7 @@ def _checkpoint_3(progress: Document) -> Document:
 
 
 def _nbest_3(header: Document) -> Document:
-    return completed(header) | {"recipes": None, "language": "english", "habits": _NO_HABITS}
+    return completed(header) | {"recipes": None, "checker": "", "language": "english", "habits": _NO_HABITS}
 
 
 # For each format, the step from version 1 to 2, then from 2 to 3, and so on.

@@ -5,9 +5,9 @@ import functools
 import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -139,6 +139,12 @@ class Choices:
     def layers(self, between: Layer | None = None) -> list[Layer]:
         names = {"recipes": list(filter(None, map(_built_in_name, self.recipes)))}
         return [*map(read_recipe, self.recipes), names, between or {}, *self.overrides]
+
+    def under(self, recipe: str) -> Self:
+        """With this built-in recipe in the place of any others, and below the user's own."""
+        return replace(
+            self, recipes=[PRESETS / f"{recipe}.toml", *(one for one in self.recipes if not _built_in_name(one))]
+        )
 
     @functools.cached_property
     def config(self) -> Config:

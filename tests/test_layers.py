@@ -10,7 +10,19 @@ import pytest
 from tests.helpers import ROOT
 
 LAYERS = [
-    *("__main__", "train", "cli", "api", "serving", "experiment", "training", "reranking", "decoding", "evaluation"),
+    *(
+        "__main__",
+        "train",
+        "cli",
+        "api",
+        "serving",
+        "experiment",
+        "synthesis",
+        "training",
+        "reranking",
+        "decoding",
+        "evaluation",
+    ),
     *("models", "kernels", "preparing", "data", "knowledge", "inputs", "cluster"),
     *(
         "outputs",

@@ -44,6 +44,9 @@ _ROWS = (
     Flag("control", "control", "no-facts, wrong-facts, changed-facts, missing-facts or gold-facts"),
 )
 _MAX_WRONG = Flag("max-wrong", "evaluate.max_wrong", "answer all that it can with at most this per cent of rows wrong")
+_CHECKER = Flag("checker", "decode.checker", "a run of the variant `checker`, a cross-encoder's name, or `words`")
+_FACTS = _files("facts", "facts, sheets, documents, or folders of them", required=True)
+_TEACHER = _path("teacher", "a transformers model's hub name or folder, or an OpenAI-compatible URL")
 _ANSWERING = (
     _path(
         "model",
@@ -53,6 +56,7 @@ _ANSWERING = (
     _files("facts", "facts to answer from, or a prepared folder"),
     _REVERSE,
     _WEIGHTS,
+    _CHECKER,
     Flag("method", "decode.method", "beam, greedy, top-k or nucleus"),
 )
 
@@ -65,6 +69,27 @@ COMMANDS = {
     ),
     "import": Command(
         "corpora.import_", "convert a corpus from another format", (_path("out", "a folder"), _OVERWRITE, _JSON)
+    ),
+    "synthesize": Command(
+        "documents.synthesize",
+        "have a teacher write questions and replies from facts",
+        (_FACTS, _TEACHER, _CHECKER, _path("out", "the rows' file"), _OVERWRITE, _JSON),
+        True,
+    ),
+    "learn": Command(
+        "documents.learn",
+        "train on documents alone, and say whether to serve that model or to quote",
+        (
+            _FACTS,
+            _TEACHER,
+            _path("input", "real questions to judge by, each with a response or `answerable: false`", required=False),
+            _CHECKER,
+            _MAX_WRONG,
+            _path("out", "the folder for the rows, the model and the report"),
+            _OVERWRITE,
+            _JSON,
+        ),
+        True,
     ),
     "prepare": Command(
         "corpora.prepare",
@@ -99,7 +124,9 @@ COMMANDS = {
             _path("data", "a prepared folder or its URL (default: a synthetic toy corpus)", required=False),
             _path("out", "the run's folder", required=False),
             Flag(
-                "variant", "variant", "seq2seq, seq2seq-s, mtask, mtask-r (default), mtask-f, mtask-rf, reverse, facts"
+                "variant",
+                "variant",
+                "seq2seq, seq2seq-s, mtask, mtask-r (default), mtask-f, mtask-rf, reverse, facts, checker",
             ),
             _path("init-from", "start from the weights of this run or export", required=False),
             _path("deepspeed_config", "a DeepSpeed JSON file", required=False),
@@ -113,13 +140,19 @@ COMMANDS = {
     "generate": Command(
         "models.generate",
         "write N-best lists",
-        (_MODEL, _DATA, *_ROWS, _REVERSE, _path("out", "the N-best file"), _OVERWRITE),
+        (_MODEL, _DATA, *_ROWS, _REVERSE, _CHECKER, _path("out", "the N-best file"), _OVERWRITE),
         True,
     ),
     "rescore": Command(
         "models.rescore",
         "add log P(S|R), or the check's features, to N-best lists",
-        (_path("model", "the reverse model", required=False), _NBEST, _path("out", "the new N-best file"), _OVERWRITE),
+        (
+            _path("model", "the reverse model", required=False),
+            _CHECKER,
+            _NBEST,
+            _path("out", "the new N-best file"),
+            _OVERWRITE,
+        ),
         True,
     ),
     "tune": Command(
@@ -138,6 +171,7 @@ COMMANDS = {
         (
             _REPLIES,
             _path("baseline", "another system's replies, for a paired test", required=False),
+            Flag("checker", "decode.checker", "a run of the variant `checker`, for the figure `supported`"),
             _JSON,
         ),
     ),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kgdist.cli.request import Request, columns
 from kgdist.cluster.identity import identify
-from kgdist.config import Config
+from kgdist.config import CHECKER, Config
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from kgdist.experiment.demo import DEMO_FOLDER, DEMO_RECIPE, toy_data
@@ -51,6 +51,7 @@ def train(request: Request) -> None:
         if request.config.paths.data:
             raise KgdistError("train needs --out")
         request = request.with_flags({"paths.out": "runs/toy"})
+    request = request.under(CHECKER) if request.config.variant.lower() == CHECKER else request
     config = _training_config(request)
     _note_prepared_settings(request, config.paths.data)
 

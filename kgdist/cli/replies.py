@@ -1,4 +1,4 @@
-"""The commands that work on N-best lists and replies. None imports torch."""
+"""The commands that work on N-best lists and replies. None imports torch, but for a trained checker."""
 
 import re
 from pathlib import Path
@@ -44,8 +44,11 @@ def rerank(request: Request) -> None:
 
 def evaluate(request: Request) -> None:
     from kgdist.evaluation import metrics
+    from kgdist.models.checker.judge import Judge, checker_fingerprint
 
-    config = request.config
+    config, checker = request.config, request.config.decode.checker
+    if not (is_trained := checker_fingerprint(checker)) and checker:
+        notice(f"{checker} is no run of `kgdist train --variant checker`, so there is no figure `supported`")
     baseline = read_replies(config.paths.baseline, config.reader) if config.paths.baseline else None
     figures = metrics.evaluate(
         read_replies(config.paths.replies, config.reader),
@@ -53,6 +56,7 @@ def evaluate(request: Request) -> None:
         config.seed,
         baseline,
         config.knowledge.language,
+        Judge(checker, config.device) if is_trained else None,
     )
     rows = [("", "value", "95% interval", *(("baseline", "p") if baseline else ("", "")))]
     for name, value in msgspec.structs.asdict(figures).items():

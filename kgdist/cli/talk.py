@@ -58,7 +58,7 @@ def calibrate(request: Request) -> None:
             lists.append(row)
             bar.update()
     fitted = calibration.calibrate(lists, responder.chooser, config.evaluate.max_wrong, config.seed)
-    weights = replace(fitted, model=responder.models[0], checker=responder.config.decode.checker)
+    weights = replace(fitted, model=responder.models[0], checker=responder.checker)
     output.write(files.json_document(weights))
     request.show(weights, f"{expectation(weights)}\nTo use them, pass --weights {config.paths.out}")
 

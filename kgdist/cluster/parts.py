@@ -19,7 +19,7 @@ from kgdist.outputs import Output
 from kgdist.progress import notice, progress_bar
 
 _RECORD = "header.json"
-_OWN_NAME = re.compile(r"\d+\+\d+\.[0-9a-f]{8}\.jsonl|header\.json|\.lock")
+_OWN_NAME = re.compile(r"\d+\+\d+\.[0-9a-f]{8}\.(jsonl|journal)|header\.json|\.lock")
 
 Work = Callable[[list[range]], Iterator[msgspec.Struct]]  # the rows of some parts, in order
 
@@ -60,6 +60,10 @@ class Parts:
 
     def path(self, span: range) -> Path:
         return self.folder / f"{span.start:0{self._digits}d}+{len(span)}.{self._job}.jsonl"
+
+    def journal(self, span: range) -> Path:
+        """For what its work must not do twice, should it be killed."""
+        return self.path(span).with_suffix(".journal")
 
     def missing(self, spans: Sequence[range]) -> list[range]:
         return [span for span in spans if not self.path(span).exists()]

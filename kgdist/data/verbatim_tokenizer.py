@@ -95,7 +95,7 @@ class VerbatimTokenizer(BackboneTokenizer):
 
     def declines(self, reply: str) -> bool:
         own = sentences(self.readable(self.stored.decline))
-        return _letters("".join(sentences(reply)[: len(own)])) == _letters("".join(own))
+        return bool(own) and _letters("".join(sentences(reply)[: len(own)])) == _letters("".join(own))
 
     @functools.cached_property
     def _pieces(self) -> list[str]:

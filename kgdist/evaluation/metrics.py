@@ -1,5 +1,6 @@
 """All automatic figures of a system's replies."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,13 +18,15 @@ from kgdist.evaluation.bleu import ORDER, Bleu, bleu_of, ngrams, nist_of
 from kgdist.evaluation.bootstrap import interval, over_seeds, p_value, resampled_sums, t_test
 from kgdist.evaluation.correctness import is_labelled, outcome_counts
 from kgdist.evaluation.overlap import chrf_counts, chrf_of, rouge_scores
+from kgdist.models.checker.claims import Claim
+from kgdist.models.checker.judge import Judge
 from kgdist.progress import notice
 from kgdist.records import Reply
 from kgdist.text import count_words, fold, numbers, space_out
 
 _WORD = regex.compile(r"\w+")
 _ARTICLES = {"a", "an", "the"}
-_OF_FACTS = ("knowledge_f1", "faithfulness")
+_OF_FACTS = ("knowledge_f1", "faithfulness", "supported")
 
 Additive = dict[str, tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]
 
@@ -45,6 +48,7 @@ class Figures(msgspec.Struct, kw_only=True):
     wrong: float | None = None  # replies that are given, and are not right
     true_declines: float | None = None  # of the rows that are not answerable
     false_declines: float | None = None  # of those that are
+    supported: float | None = None  # of the given replies with facts, those that a trained checker passes
     bleu: float | None = None
     nist: float | None = None
     chrf: float | None = None
@@ -91,9 +95,17 @@ def _percent(sums: np.ndarray) -> np.ndarray:
     return 100 * _ratio(sums)
 
 
-def _additive(replies: Sequence[Reply], bleu: Bleu, language: str, overlaps: bool) -> Additive:
+def _supported(replies: Sequence[Reply], judge: Judge | None) -> list[tuple[float, int]]:
+    counted = [bool(judge and row.facts and row.reply.strip()) and not row.declined for row in replies]
+    claims = [Claim(row.facts, "".join(row.context[-1:]), row.reply) for row in itertools.compress(replies, counted)]
+    chances = iter(judge(claims) if judge else ())
+    return [(next(chances) > 0.5, 1) if counts else (0, 0) for counts in counted]
+
+
+def _additive(replies: Sequence[Reply], bleu: Bleu, language: str, overlaps: bool, judge: Judge | None) -> Additive:
     """Each figure that is a function of summed counts: its counts by row, and the function."""
     ratios: dict[str, list[tuple[float, int]]] = outcome_counts(replies, language) | {
+        "supported": _supported(replies, judge),
         "length": [(count_words(row.reply), 1) for row in replies],
         "knowledge_f1": [(knowledge_f1(row.reply, row.facts), 1) if row.facts else (0, 0) for row in replies],
         "faithfulness": [_found([row.reply], [*row.facts, *row.context]) for row in replies],
@@ -140,11 +152,16 @@ class Measured:
 
 
 def measure(
-    replies: Sequence[Reply], config: EvaluateConfig, seed: int = 0, language: str = "english", overlaps: bool = True
+    replies: Sequence[Reply],
+    config: EvaluateConfig,
+    seed: int = 0,
+    language: str = "english",
+    overlaps: bool = True,
+    judge: Judge | None = None,
 ) -> Measured:
     """NIST, chrF and ROUGE take most of the time, and are left out without `overlaps`."""
     bleu = Bleu(config.tokenizer, [row.references for row in replies if row.references])
-    additive = _additive(replies, bleu, language, overlaps)
+    additive = _additive(replies, bleu, language, overlaps, judge)
     tokenised = [bleu.tokens(space_out(row.reply)) for row in replies]
     unigrams, bigrams, longest = (
         Counter(gram for tokens in tokenised for gram in ngrams(tokens, n)) for n in (1, 2, ORDER)
@@ -216,6 +233,7 @@ def evaluate(
     seed: int = 0,
     baseline: Sequence[Reply] | None = None,
     language: str = "english",
+    judge: Judge | None = None,
 ) -> Figures:
     """With a baseline's replies to the same rows, each figure also gets a paired bootstrap test."""
     config = config or EvaluateConfig()
@@ -223,5 +241,5 @@ def evaluate(
         paired(replies, baseline)
         if not _have_facts_alike(replies, baseline):
             notice("only one of the two files has facts in some rows, so figures that rest on facts are not compared")
-    theirs = [measure(baseline, config, seed, language)] if baseline else []
-    return summarise([measure(replies, config, seed, language)], theirs)
+    theirs = [measure(baseline, config, seed, language, judge=judge)] if baseline else []
+    return summarise([measure(replies, config, seed, language, judge=judge)], theirs)

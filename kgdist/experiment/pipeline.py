@@ -40,6 +40,8 @@ def _generate(plans: list[Plan]) -> bool:
             own["decode"] |= {
                 key: search[key] for key in search if system.untrained and f"decode.{key}" not in system.typed
             }
+            if plan.checker and not plan.config.decode.checker:
+                own["decode"]["checker"] = str(plan.checker.run)
             if not generate(continuing(updated(plan.config, own), system.typed)):
                 unfinished.append(out)
     return all(map(Path.exists, unfinished))
@@ -71,7 +73,7 @@ def _report(out: Path, plans: list[Plan], synthetic: bool) -> Results:
 def _train(plans: list[Plan], shared: bool) -> None:
     """If they are `shared`, each task of a SLURM array takes its turn of the runs, with all its ranks."""
     task, tasks = work_share(Identity()) if shared else (0, 1)
-    for system in [system for plan in plans for system in (*plan.trained, plan.reverse)][task::tasks]:
+    for system in [system for plan in plans for system in plan.runs][task::tasks]:
         train(system.config)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kgdist.cluster.identity import identify
-from kgdist.config import Config
+from kgdist.config import CHECKER, Config
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 from kgdist.evaluation.controls import apply_control
@@ -54,6 +54,7 @@ class Plan:
     systems: list[System]
     reverse: System
     controls: list[str]  # those that the test rows allow
+    checker: System | None = None  # if it is trained, it checks every system that has a check
 
     @property
     def out(self) -> Path:
@@ -67,6 +68,10 @@ class Plan:
     @property
     def trained(self) -> list[System]:
         return [system for system in self.systems if not system.untrained]
+
+    @property
+    def runs(self) -> list[System]:
+        return [*self.trained, self.reverse, *filter(None, [self.checker])]
 
     def nbest(self, system: System, split: str, control: str = "none") -> Path:
         return self.out / "nbest" / f"{system.name}.{split if control == 'none' else control}.jsonl"
@@ -125,7 +130,7 @@ def _make_plan(choices: Choices) -> Plan:
     dev, test = (dataset.rows(dataset.main_corpus(config.corpus), split) for split in ("dev", "test"))
     if not any(row.all_references for row in dev):
         raise KgdistError(f"no dev row of {dataset.location} has a response, so the reranker could not be tuned")
-    if family_name(config.model) != PAPERS and set(config.experiment.systems) - set(FAMILY_SYSTEMS):
+    if family_name(config.model) != PAPERS and set(config.experiment.systems) - {*FAMILY_SYSTEMS, CHECKER}:
         notice("the paper's systems keep the paper's model; only COPY and PRETRAINED are of other families")
 
     def system(name: str) -> System:
@@ -157,18 +162,26 @@ def _make_plan(choices: Choices) -> Plan:
         typed -= set(dict(flatten(family)))
         return System(name, continued(new, stored_settings(out / "runs" / name), typed), data, typed)
 
+    def checker() -> System:
+        """The other systems' backbone, length and rate are not for it, so only a recipe of its own changes them."""
+        run = out / "runs" / CHECKER
+        own = {"seed": config.seed, "device": config.device, "paths": {"out": str(run), "data": dataset.location}}
+        chosen = Choices([config.experiment.recipes.get(CHECKER, CHECKER)], [own]).under(CHECKER)
+        return System(CHECKER, continued(chosen.config, stored_settings(run), chosen.typed()), dataset, chosen.typed())
+
     systems = []
     for name in dict.fromkeys(config.experiment.systems):
         if name == "mtask-r" and "general" not in dataset.manifest.shards:
             name = "facts"
-        chosen = system(name)
+        chosen = checker() if name == CHECKER else system(name)
         if chosen.config.variant and (
             absent := missing_streams(chosen.config.variants[chosen.config.variant], chosen.dataset)
         ):
             notice(f"leaving out {name}: the data has no stream {absent[0]}")
         elif name != "reverse":
             systems.append(chosen)
-    if not systems:
+    judge = next((one for one in systems if one.name == CHECKER), None)
+    if not (systems := [one for one in systems if one is not judge]):
         raise KgdistError(f"none of experiment.systems can be trained on {dataset.location}")
     by_backbone = {untrained_name(one.config.model): one for one in systems[::-1]}
     systems += [
@@ -176,7 +189,7 @@ def _make_plan(choices: Choices) -> Plan:
         for backbone, one in by_backbone.items()
         if backbone
     ]
-    return Plan(config, dataset, systems, system("reverse"), _controls(test, config))
+    return Plan(config, dataset, systems, system("reverse"), _controls(test, config), judge)
 
 
 def seeds_of(config: Config) -> list[int]:

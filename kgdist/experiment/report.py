@@ -28,7 +28,7 @@ from kgdist.models.export import Export
 from kgdist.records import Conversation, Reply
 from kgdist.reranking.generation import load_on_this_rank
 
-_EXAMPLES = 8
+EXAMPLES = 8
 _LEAST_WEIGHT = 0.05  # of a fact that a reply is said to have drawn on
 
 
@@ -75,7 +75,7 @@ def _with_legend(figure: Figure, keys: dict[str, Line2D]) -> str:
     return base64.b64encode(image.getvalue()).decode()
 
 
-def _wrong_against_answered(entries: list[Entry], language: str) -> str:
+def wrong_against_answered_plot(entries: list[Entry], language: str) -> str:
     """A dot for each system, and a line through it if its check has a threshold to move."""
     figure, keys = Figure(figsize=(8, 4), layout="constrained"), {}
     axes = figure.add_subplot(xlabel="answered, % of rows", ylabel="wrong, % of rows", xlim=(0, 102))
@@ -91,9 +91,9 @@ def _wrong_against_answered(entries: list[Entry], language: str) -> str:
     return _with_legend(figure, keys)
 
 
-def _cited(reply: Reply) -> list[str]:
-    cited = dict.fromkeys((reply.facts[one.fact], one.source) for one in reply.citations)
-    return [f"{fact} ({source})" if source else fact for fact, source in cited]
+def cited(reply: Reply) -> list[str]:
+    pairs = dict.fromkeys((reply.facts[one.fact], one.source) for one in reply.citations)
+    return [f"{fact} ({source})" if source else fact for fact, source in pairs]
 
 
 def _drew_on(entry: Entry, rows: list[Conversation], numbers: list[int], load: Callable[[str], Export]) -> list[str]:
@@ -118,23 +118,29 @@ def _shown(plan: Plan, entry: Entry, numbers: list[int], usual: Entry, load: Cal
     for number, drew_on in zip(numbers, _drew_on(entry, rows, numbers, load)):
         reply, facts = entry.replies[number], rows[number].facts or []
         given = None if facts == usual.replies[number].facts else facts
-        shown.append(_Shown(entry.title, reply.reply, drew_on, given, _cited(reply)))
+        shown.append(_Shown(entry.title, reply.reply, drew_on, given, cited(reply)))
     return shown
+
+
+def rendered(template: str, **values: object) -> str:
+    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    return pages.get_template(template).render(values)
 
 
 def html_report(plan: Plan, results: Results, tables: list[Table], entries: list[Entry]) -> str:
     """`plan` and `entries` are those of the first seed."""
     rows = entries[0].replies
-    numbers = spread(range(len(rows)), _EXAMPLES)
+    numbers = spread(range(len(rows)), EXAMPLES)
     load = functools.lru_cache(1)(lambda run: load_on_this_rank(run, False, plan.config.device))
     replies = zip(*(_shown(plan, entry, numbers, entries[0], load) for entry in entries))
-    return jinja2.Template(Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True).render(
+    return rendered(
+        "report.html",
         results=results,
         findings=list(findings(results, entries)),
         systems={entry.title: description(entry) for entry in entries},
         tables=tables,
         columns=dict(COLUMNS.values()),
         curves=_curves(plan),
-        risks=_wrong_against_answered(entries, plan.dataset.manifest.knowledge.language),
+        risks=wrong_against_answered_plot(entries, plan.dataset.manifest.knowledge.language),
         examples=[(rows[number], own) for number, own in zip(numbers, replies)],
     )

@@ -21,6 +21,7 @@ from kgdist.evaluation.perplexity import Perplexity, perplexity
 from kgdist.experiment.plan import Plan, System
 from kgdist.formats import Versioned
 from kgdist.models.card import read_card
+from kgdist.models.checker.judge import checker_fingerprint
 from kgdist.outputs import REPLIES, Output, versioned
 from kgdist.progress import notice
 from kgdist.records import Conversation, Reply
@@ -64,9 +65,9 @@ def replies_output(plan: Plan, name: str) -> Output:
     return Output(plan.out / "replies" / f"{name}.jsonl", True, REPLIES)
 
 
-def _cached(plan: Plan, inputs: Sequence[object], kind: type[T], work: Callable[[], T]) -> T:
+def cached(out: Path, inputs: Sequence[object], kind: type[T], work: Callable[[], T]) -> T:
     key = files.fingerprint([files.checksum(part) if isinstance(part, Path) else part for part in inputs])
-    path = plan.out / "cache" / f"{key}.msgpack"
+    path = out / "cache" / f"{key}.msgpack"
     if not path.exists():
         stop.check("what is finished is kept")
         files.write_bytes(path, msgspec.msgpack.encode(work()))
@@ -81,8 +82,8 @@ def _perplexities(plan: Plan, system: System, control: str) -> dict[str, Perplex
         scored = {corpus: own for corpus, own in rows.items() if any(row.response for row in own)}
         return {corpus: perplexity(export, own, control, plan.config.seed) for corpus, own in scored.items()}
 
-    return _cached(
-        plan,
+    return cached(
+        plan.out,
         [read_header(plan.nbest(system, "test")).model, system.dataset.manifest.fingerprint, control, plan.config.seed],
         dict[str, Perplexity],
         work,
@@ -91,8 +92,8 @@ def _perplexities(plan: Plan, system: System, control: str) -> dict[str, Perplex
 
 def _weights(plan: Plan, system: System) -> Weights:
     dev, config = plan.nbest(system, "dev"), plan.config
-    weights = _cached(
-        plan, [dev, config.evaluate, config.seed], Weights, lambda: tune(dev, config.evaluate, config.seed)
+    weights = cached(
+        plan.out, [dev, config.evaluate, config.seed], Weights, lambda: tune(dev, config.evaluate, config.seed)
     )
     weights_output(plan, system).write(files.json_document(weights))
     return weights
@@ -155,7 +156,12 @@ def _quoting(plan: Plan) -> Entry:
         checker, corpus = Checker(name, language, config.device), dataset.main_corpus(config.corpus)
         return [checker(list(map(listed, dataset.rows(corpus, split)))) for split in ("dev", "test")]
 
-    dev, test = _cached(plan, [dataset.manifest.fingerprint, config.corpus, name], list[list[NBestRow]], work)
+    dev, test = cached(
+        plan.out,
+        [dataset.manifest.fingerprint, config.corpus, checker_fingerprint(name) or name],
+        list[list[NBestRow]],
+        work,
+    )
     chooser = Chooser(Weights(), config.decode.fallback, language)
     if config.evaluate.max_wrong or can_calibrate(dev):
         chooser = Chooser(calibrate(dev, chooser, config.evaluate.max_wrong, config.seed), chooser.fallback, language)

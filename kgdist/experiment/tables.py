@@ -59,7 +59,7 @@ def rounded(value: float, digits: int, like: float | None = None) -> str:
     return f"{value:.1e}" if size >= 1e5 else f"{value:,.{0 if size >= 1e3 else digits}f}"
 
 
-def _figure(value: float | None, digits: int, seeds: Sequence[float], interval: Sequence[float] = ()) -> str:
+def figure_cell(value: float | None, digits: int, seeds: Sequence[float], interval: Sequence[float] = ()) -> str:
     if value is None:
         return "-"
     if len(seeds) > 1:
@@ -78,21 +78,21 @@ def _perplexity_row(result: Result, kind: str) -> list[str]:
     for corpus in ("general", "grounded"):
         one, seeds = result.perplexity.get(corpus), result.by_seed.get(f"{kind}/{corpus}", ())
         cells.append(
-            _figure(getattr(one, kind), 2, seeds, one.interval if kind == "perplexity" else ()) if one else "-"
+            figure_cell(getattr(one, kind), 2, seeds, one.interval if kind == "perplexity" else ()) if one else "-"
         )
     return cells
 
 
 def _cells(result: Result, names: Sequence[str], intervals: Mapping[str, Sequence[float]] = {}) -> list[str]:
     return [
-        _figure(getattr(result.figures, name), 1, result.by_seed.get(name, ()), intervals.get(name, ()))
+        figure_cell(getattr(result.figures, name), 1, result.by_seed.get(name, ()), intervals.get(name, ()))
         for name in names
     ]
 
 
 def _overlap_row(result: Result) -> list[str]:
     figures, test = result.figures, result.figures.against_baseline.get("bleu")
-    bleu = _figure(figures.bleu, 2, result.by_seed.get("bleu", ()), figures.intervals.get("bleu", ()))
+    bleu = figure_cell(figures.bleu, 2, result.by_seed.get("bleu", ()), figures.intervals.get("bleu", ()))
     p_value = "-" if test is None else "<0.001" if test.p_value < 0.0005 else f"{test.p_value:.3f}"
     return [_name(result), bleu, p_value, *_cells(result, _OVERLAP)]
 

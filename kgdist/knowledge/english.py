@@ -155,3 +155,23 @@ NAMES = re.compile(
     rf"|^({_CAPITALISED}|{_LOWER}) (?:phone number|address)(?: please)?\W*$"
     rf"|\b(?i:does) ({_LOWER}) (?:have|offer|serve|provide|allow)\b"
 )
+
+# For the spoilt replies that a checker trains on.
+OPENING_ANSWER = re.compile(r"(yes|no)([,.!] ?)", re.IGNORECASE)
+AUXILIARY = re.compile(r"\b(?:is|are|was|were|do|does|did|can|will|would|should)\b")
+DENIAL = re.compile(r" (?:not|never)\b|(?<=[sed])n['’]t\b")
+DISAGREEMENT = re.compile(
+    r"\b(?:mixed|split|divided|but|however|although|though|while|half|others|disagreed?)\b", re.IGNORECASE
+)
+SPLITS = (
+    "The reviews are split. Some say {}, while others disagree.",
+    "Opinions are mixed: {}, but others thought otherwise.",
+    "The reviews are mixed, {}.",
+    "Half say {}, and the other half do not.",
+    "While {}, one of them did not think so.",
+)
+_OPPOSED = """good bad, great terrible, excellent poor, clean dirty, quiet noisy, friendly rude, fast slow, large small,
+    spacious cramped, cheap expensive, comfortable uncomfortable, nice awful, delicious bland, positive negative,
+    loved hated, liked disliked, happy unhappy, pleased disappointed, high low, best worst, before after, more less"""
+OPPOSITES = {one: other for pair in map(str.split, _OPPOSED.split(",")) for one, other in (pair, pair[::-1])}
+HAS_OPPOSITE = re.compile(rf"\b(?:{'|'.join(OPPOSITES)})\b")

@@ -38,14 +38,21 @@ class _Asked:
 
 class Grounder:
     def __init__(
-        self, index: FactIndex, subjects: Subjects, fits: Callable[[str], bool] | None = None, hedges: bool = False
+        self,
+        index: FactIndex,
+        subjects: Subjects,
+        fits: Callable[[str], bool] | None = None,
+        hedges: bool = False,
+        choices: int = 0,
     ) -> None:
         """`fits` says whether the model can read a fact whole. A row's own facts are cut into pieces that do.
 
         One that `hedges` searches each turn both with its topic and without, for a check to choose among the results.
+        Without a subject it finds at least so many `choices`, for the same end.
         """
         self._hedges, self._reader = hedges, reader_of(subjects.config.language)
         self.index, self.subjects, self._config, self._fits = index, subjects, subjects.config, fits
+        self._choices = max(choices, self._config.top_k)
         self._is_papers = self._config.retriever == "tfidf"
         self._is_repetitive = functools.lru_cache(1 << 17)(self._has_many_alike)
         self._of_no_entity = index.store.facts_of(index.store.entities.get(""))
@@ -92,8 +99,8 @@ class Grounder:
         chosen = sorted([*order, *passed_over][:k])
         return Ranking(ranking.facts[chosen], ranking.scores[chosen])
 
-    def _related(self, query: Any, span: range) -> Ranking:
-        found = self.index.retriever.search(query, [span], self._config.top_k)
+    def _related(self, query: Any, span: range, k: int) -> Ranking:
+        found = self.index.retriever.search(query, [span], k)
         related = found.scores > self.index.retriever.unrelated
         return Ranking(found.facts[related], found.scores[related])
 
@@ -106,7 +113,7 @@ class Grounder:
         else:
             rankings = [retriever.search(query, spans, k)]
         if self._of_no_entity:  # "What does it cost?" is likelier to be about the subject than about shipping
-            found = self._related(query, self._of_no_entity)
+            found = self._related(query, self._of_no_entity, k)
             rankings.append(Ranking(found.facts, (found.scores + retriever.unrelated) / 2))
         if len(rankings) == 1:
             return rankings[0]
@@ -129,7 +136,7 @@ class Grounder:
             if self._hedges:
                 queries.insert(follows_up, query)
         found: dict[int, float] = {}
-        rankings = [self._related(one, span) for one in queries] if span else []
+        rankings = [self._related(one, span, self._choices) for one in queries] if span else []
         for in_turn in itertools.zip_longest(*(zip(one.facts.tolist(), one.scores.tolist()) for one in rankings)):
             for fact, score in filter(None, in_turn):
                 found[fact] = max(score, found.get(fact, score))
@@ -161,7 +168,8 @@ class Grounder:
         if entry and asked.topic and self._reader.follows_up(asked.text) and entry[0] != next(iter(found), None):
             entry = None  # "What does that cost?" is worded like every entry on a price
         is_near = entry and (entry[0] in found or entry[1]["spelling"] > _SPELT_ALIKE)
-        facts = list(dict.fromkeys([entry[0], *found] if entry and is_near else found))[: self._config.top_k]
+        facts = list(dict.fromkeys([entry[0], *found] if entry and is_near else found))
+        facts = facts[: self._config.top_k if entities else self._choices]
         if everywhere and hidden:
             facts = [fact for fact, owner in zip(facts, store.owners(np.array(facts))) if owner not in hidden]
         owners = store.owners(np.array(facts)) if everywhere or len(entities) > 1 or self._config.name_facts else []
@@ -201,6 +209,7 @@ class Grounder:
         return self.ground_all([row])[0]
 
     def gold_counts(self, row: Conversation) -> tuple[int, int]:
-        """How many of a grounded row's gold facts are among its facts, if only in part; and how many it has."""
+        """How many of a grounded row's gold facts are in its facts, if only in part; and how many it has."""
         found, gold = {entity_key(fact) for fact in row.facts or ()}, dict.fromkeys(row.gold_facts or ())
-        return sum(any(entity_key(piece) in found for piece in self.pieces([fact])) for fact in gold), len(gold)
+        keys = ([entity_key(piece) for piece in self.pieces([fact])] for fact in gold)
+        return sum(any(key in fact for key in own for fact in found) for own in keys), len(gold)

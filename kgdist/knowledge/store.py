@@ -18,7 +18,7 @@ from kgdist.records import MAX_FACTS_PER_ENTITY, Fact
 from kgdist.text import entity_key
 
 SOURCE_FILES = "source_"  # how the names of the files start that only say where facts came from
-_NUMBERED = re.compile(r"(?<=, )(line|row|page|paragraph) ([1-9][0-9]{0,8})\Z")
+NUMBERED_SOURCE = re.compile(r"(?<=, )(line|row|page|paragraph) ([1-9][0-9]{0,8})\Z")
 _none = functools.partial(np.zeros, 0, np.uint8)
 
 
@@ -110,7 +110,7 @@ class _Packer:
 
     def add(self, key: str, facts: Iterable[Fact]) -> None:
         for fact in facts:
-            found = _NUMBERED.search(fact.source, max(len(fact.source) - 20, 0))
+            found = NUMBERED_SOURCE.search(fact.source, max(len(fact.source) - 20, 0))
             source, place = (fact.source[: found.start(2)], int(found[2])) if found else (fact.source, 0)
             origin = self._sources.setdefault(source, len(self._sources))
             entry = self._entries.setdefault(fact.questions, len(self._entries))

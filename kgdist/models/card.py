@@ -85,7 +85,7 @@ def is_untrained(path: str | Path) -> bool:
     return not is_ours and (folder / CARD).is_file() and b'"model_type"' in (folder / CARD).read_bytes()
 
 
-def _untrained_card(name: str) -> ModelCard:
+def untrained_card(name: str) -> ModelCard:
     return ModelCard(
         variant=UNTRAINED,
         reads_facts=True,
@@ -100,9 +100,16 @@ def _untrained_card(name: str) -> ModelCard:
     )
 
 
+def untrained_vocabulary(card: ModelCard, may_decline: bool = True) -> Vocabulary:
+    decode = DecodeConfig() if may_decline else DecodeConfig(fallback="")
+    vocabulary = family_vocabulary(Config(model=card.model, tokenizer=card.tokenizer, decode=decode))
+    assert vocabulary
+    return vocabulary
+
+
 def read_card(path: str | Path) -> ModelCard:
     if is_untrained(path):
-        return _untrained_card(str(path))
+        return untrained_card(str(path))
     folder = export_folder(path)
     return read_versioned(folder / (CARD_ASIDE if (folder / CARD_ASIDE).exists() else CARD), ModelCard)
 
@@ -113,9 +120,7 @@ def read_vocabulary(path: str | Path) -> Vocabulary:
     if (folder / MANIFEST).is_file():
         return Vocabulary((dataset := Dataset(folder)).tokenizer, dataset.manifest.ordinary_words)
     if (card := read_card(folder)).variant == UNTRAINED:
-        vocabulary = family_vocabulary(Config(model=card.model, tokenizer=card.tokenizer))
-        assert vocabulary
-        return vocabulary
+        return untrained_vocabulary(card)
     if not (file := export_folder(folder) / TOKENIZER_ASIDE).exists():
         file = file.with_name(TOKENIZER)
     verify(file, card.tokenizer_checksum)

@@ -26,6 +26,8 @@ from kgdist.models.card import (
     is_untrained,
     read_card,
     read_vocabulary,
+    untrained_card,
+    untrained_vocabulary,
 )
 from kgdist.models.families import build_model, stored_model
 from kgdist.models.protocol import Model
@@ -97,13 +99,11 @@ def save_export(
         save_tensors(place / WEIGHTS, model.exported_weights(weights), {"step": step})
 
 
-def _untrained(name: str, device: torch.device | str) -> Export:
-    try:
-        card, tokenizer = read_card(name), read_vocabulary(name).tokenizer
-        model = build_model(card.model, tokenizer, card.reads_facts)
-    except KgdistError as error:
-        cause = str(error).removeprefix("model.backbone: ")
-        raise KgdistError(f"{name} holds no exported model, so it was taken for a pretrained one: {cause}") from None
+def load_untrained(name: str, device: torch.device | str, may_decline: bool = True) -> Export:
+    """A pretrained model as it is. Unless it `may_decline`, it is not told to keep to facts."""
+    card = untrained_card(name)
+    tokenizer = untrained_vocabulary(card, may_decline).tokenizer
+    model = build_model(card.model, tokenizer, card.reads_facts)
     assert isinstance(model, BackboneModel)
     fingerprint = files.fingerprint([tokenizer.fingerprint, model.origin])
     return Export(Path(name), card, model.requires_grad_(False).eval().to(device), tokenizer, fingerprint)
@@ -112,9 +112,17 @@ def _untrained(name: str, device: torch.device | str) -> Export:
 def load_export(path: str | Path, device: torch.device | str = "cpu") -> Export:
     """Of a run or an export; or a pretrained model as it is, by its folder or its name on the hub."""
     if is_untrained(path):
-        return _untrained(str(path), device)
+        try:
+            return load_untrained(str(path), device)
+        except KgdistError as error:
+            cause = str(error).removeprefix("model.backbone: ")
+            raise KgdistError(
+                f"{path} holds no exported model, so it was taken for a pretrained one: {cause}"
+            ) from None
     folder = export_folder(path)
     card, tokenizer = read_card(folder), read_vocabulary(folder).tokenizer
+    if card.model.judges:
+        raise KgdistError(f"{path} is a checker, which writes no replies; pass it as --checker")
     weights, _, fingerprint = load_tensors(folder / WEIGHTS)
     try:
         model = stored_model(card.model, tokenizer, card.reads_facts, folder, weights)

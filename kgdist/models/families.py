@@ -31,6 +31,8 @@ def family_name(config: ModelConfig) -> str:
         raise KgdistError("model.copy and model.backbone choose different models; set one of them")
     if config.lora_rank and not config.backbone:
         raise KgdistError("model.lora_rank adapts a pretrained model, so it needs model.backbone")
+    if config.judges and (config.lora_rank or not config.backbone):
+        raise KgdistError("a checker needs a cross-encoder as model.backbone, and no model.lora_rank")
     return "pretrained" if config.backbone else "copying" if config.copy else PAPERS
 
 
@@ -78,7 +80,7 @@ def _require_transformers() -> None:
 
 def family_vocabulary(config: Config) -> Vocabulary | None:
     """The vocabulary that `prepare` must use, if the model brings its own."""
-    if not config.model.backbone:
+    if config.model.judges or not config.model.backbone:
         return None
     _require_transformers()
     from kgdist.models.pretrained.hub import load_tokenizer
@@ -88,7 +90,11 @@ def family_vocabulary(config: Config) -> Vocabulary | None:
 
 def build_model(config: ModelConfig, tokenizer: Tokenizer, reads_facts: bool) -> "Model":
     """A new model, to be initialised."""
-    if (family := family_name(config)) == "pretrained":
+    if (family := family_name(config)) == "pretrained" and config.judges:
+        from kgdist.models.checker.network import CheckerModel
+
+        return CheckerModel(config, tokenizer)
+    if family == "pretrained":
         _require_transformers()
         from kgdist.models.pretrained.network import PretrainedModel
 

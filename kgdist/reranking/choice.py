@@ -47,7 +47,9 @@ def with_hypotheses(row: NBestRow, found: Sequence["Finished"], searcher: "Searc
     config, is_cut = searcher.config, searcher.is_at_limit
     hypotheses = [Hypothesis(one.text, one.log_prob, count_words(one.text), cut_short=is_cut(one)) for one in found]
     declining = 1.0 if config.needs_facts and not row.facts else found[0].declining
-    return replace(row, hypotheses=hypotheses, declined=declining > config.decline_above)
+    return replace(
+        row, hypotheses=hypotheses, declined=declining > config.decline_above, declining=round(min(declining, 1), 3)
+    )
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Chooser:
         signs = row.evidence.signs if row.evidence else {}
         if "subject" in signs and not self._supported(row):
             return signs | {"subject.quoted": 1 - signs.get("subject.cover", 0)}
-        return signs
+        return signs | {"passage.declining": row.declining} if "passage" in signs and row.declining else signs
 
     def candidates(self, row: NBestRow) -> list[Hypothesis]:
         """Those of the model's that may be given, and that answer as many parts of the question as any does."""
@@ -129,5 +131,5 @@ def rerank(nbest: Path, weights: Weights | None = None) -> list[Reply]:
     """Without weights, lambda is 0 and gamma is the `decode.length_bonus` that the lists were made with."""
     header = read_header(nbest)
     weights = weights or Weights(gamma=header.decode.length_bonus)
-    weights.require_fit(header.model, header.reverse, header.decode.checker, nbest)
+    weights.require_fit(header.model, header.reverse, header.checker or header.decode.checker, nbest)
     return list(map(Chooser(weights, header.decode.fallback, header.language).reply, read_rows(nbest)))

@@ -17,6 +17,7 @@ from kgdist.errors import KgdistError
 from kgdist.evaluation.controls import KEEP_TRUE_FACTS, apply_control
 from kgdist.files import fingerprint
 from kgdist.models.card import with_check
+from kgdist.models.checker.judge import checker_fingerprint
 from kgdist.models.export import Export, load_export
 from kgdist.models.scoring import score_examples
 from kgdist.records import Conversation, Origin
@@ -86,6 +87,7 @@ def generate(config: Config) -> bool:
         seed=config.seed,
         decode=replace(searcher.config, **LAYOUT),
         reverse=reverse.fingerprint if reverse else "",
+        checker=checker_fingerprint(searcher.config.checker),
         language=dataset.manifest.knowledge.language,
         habits=export.card.habits,
         recipes=list(config.recipes or ()),
@@ -135,7 +137,9 @@ def rescore(config: Config) -> bool:
         decode, bool(before.decode.check or asked.checker), before.decode.checker or BY_WORDS, "english"
     )
     header = replace(before, decode=decode, reverse=reverse.fingerprint if reverse else before.reverse)
-    checks = decode.check and decode.checker != before.decode.checker
+    if asked.checker or not decode.check:
+        header.checker = checker_fingerprint(decode.checker)
+    checks = decode.check and (decode.checker, header.checker) != (before.decode.checker, before.checker)
     if checks and header.control in KEEP_TRUE_FACTS:
         raise KgdistError(f"{path} lacks the facts that its model was given, so only `generate` can check it")
     checker = Checker(decode.checker, header.language, config.device, header.habits) if checks else None

@@ -120,7 +120,9 @@ def tune(nbest: Path, config: EvaluateConfig, seed: int = 0) -> Weights:
         raise KgdistError(f"no row of {nbest} has a reference to tune against")
     chooser = Chooser(Weights(gamma=header.decode.length_bonus), header.decode.fallback, header.language)
     if header.decode.check and (config.max_wrong or can_calibrate(rows)):
-        weights = replace(calibrate(rows, chooser, config.max_wrong, seed), checker=header.decode.checker)
+        weights = replace(
+            calibrate(rows, chooser, config.max_wrong, seed), checker=header.checker or header.decode.checker
+        )
         chooser = Chooser(weights, chooser.fallback, chooser.language)
     rows = [
         replace(row, hypotheses=chooser.candidates(row) or [Hypothesis(chooser.reply(row).reply, 0.0, 0)])

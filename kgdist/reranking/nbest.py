@@ -63,6 +63,7 @@ class NBestRow(msgspec.Struct, omit_defaults=True):
     facts: list[str]
     hypotheses: list[Hypothesis]
     declined: bool = msgspec.field(default_factory=bool)  # the model would rather not answer
+    declining: float = 0.0  # the chance that it gives to that, as far as the search has found
     evidence: Evidence | None = None  # None if the list is not checked
     fact_entities: list[str] = []  # the rest are a grounded `Conversation`'s
     origins: list[Origin] = []
@@ -87,6 +88,7 @@ class Header(Versioned, kw_only=True):
     seed: int
     decode: DecodeConfig
     reverse: str = ""
+    checker: str = ""  # if `decode.checker` is a trained one
     language: str = "english"  # of the facts
     habits: Habits = NO_HABITS  # the model's
     recipes: list[str] | None = None  # the built-in ones that were named

@@ -24,11 +24,12 @@ _SIGNS = {
     "spelt_entry": (-3.6, {"votes": 6.0, "lead": 1.5, "spelling": 1.0, "single": 0.9, "unsaid": -1.5}),
     "words": (-3.3, {"cover": 6.0, "long": -0.6}),
 }
+_OF_MODELS = {"checker.answers": 1.0, "passage.declining": 0.0}  # a trained checker's view, and the replying model's
 
 
 def _usual_signs() -> dict[str, float]:
     named = {f"{kind}.{name}": weight for kind, (_, own) in _SIGNS.items() for name, weight in own.items()}
-    return {kind: constant for kind, (constant, _) in _SIGNS.items()} | named
+    return {kind: constant for kind, (constant, _) in _SIGNS.items()} | named | _OF_MODELS
 
 
 class Expected(msgspec.Struct):

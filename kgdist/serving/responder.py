@@ -22,11 +22,12 @@ from kgdist.knowledge.index import FactIndex
 from kgdist.knowledge.store import FactStore, build_store
 from kgdist.knowledge.subjects import Subjects
 from kgdist.models.card import read_card, with_check
+from kgdist.models.checker.judge import checker_fingerprint
 from kgdist.progress import notice
 from kgdist.records import NO_HABITS, Citation, Conversation, Fact, RawConversation, Reply
 from kgdist.reranking.checking import Checker
 from kgdist.reranking.choice import Chooser, listed
-from kgdist.reranking.nbest import NBestRow
+from kgdist.reranking.nbest import Hypothesis, NBestRow
 from kgdist.reranking.weights import NEVER, Weights, read_weights
 from kgdist.serving import tokens
 from kgdist.settings import Layer, as_tree, build_config
@@ -39,6 +40,7 @@ Facts = str | Path | Iterable[str | Path] | Iterable[Fact]
 _UNTUNED_LAMBDA = 0.5  # for a reverse model that comes without weights
 _INDEX_SETTINGS = ("retriever", "language", "encoder")
 _PASSAGE_WORDS = 180  # without a model, facts are cut to what a small encoder reads whole
+_CHOICES = 4  # passages that the check ranks, even for a model that reads fewer
 ROWS_AT_ONCE = 256
 
 
@@ -74,7 +76,9 @@ def _quoting_config(layers: Sequence[Layer]) -> Config:
     by_meaning = has_modules("sentence_transformers") and asked.knowledge.language.lower() == "english"
     if not (by_meaning or asked.decode.checker):
         notice("matching words alone, which answers fewer questions; for English, the extra `pretrained` does better")
-    config = build_config({"knowledge": {"retriever": "dense" if by_meaning else "lexical", "top_k": 4}}, *layers)
+    config = build_config(
+        {"knowledge": {"retriever": "dense" if by_meaning else "lexical", "top_k": _CHOICES}}, *layers
+    )
     checker = CROSS_ENCODER if by_meaning else BY_WORDS
     return replace(config, decode=with_check(replace(config.decode, check=True), True, checker, "english"))
 
@@ -89,14 +93,15 @@ def _is_a_passage(text: str) -> bool:
     return len(text) <= 10 * _PASSAGE_WORDS and count_words(text) <= _PASSAGE_WORDS
 
 
-def _best_fact_first(row: Conversation, own: NBestRow) -> tuple[Conversation, NBestRow]:
+def _best_facts(row: Conversation, own: NBestRow, count: int) -> tuple[Conversation, NBestRow]:
     """The check has ranked the facts that a search of all found. A subject's keep the order that a model knows."""
-    if row.entities or not (row.origins and own.evidence and own.evidence.facts):
+    if row.entities or not (row.origins and own.evidence):
         return row, own
-    order = list(dict.fromkeys([*own.evidence.facts, *range(len(own.facts))]))
+    order = list(dict.fromkeys([*own.evidence.facts, *range(len(own.facts))]))[:count]
     by_fact = {name: getattr(own, name) for name in ("facts", "fact_entities", "origins")}
     ordered: dict[str, Any] = {name: [values[n] for n in order] for name, values in by_fact.items() if values}
-    evidence = replace(own.evidence, facts=list(range(len(own.evidence.facts))))
+    parts = [[order.index(place) for place in part if place in order] for part in own.evidence.parts]
+    evidence = replace(own.evidence, facts=list(range(len(own.evidence.facts[:count]))), parts=parts)
     return replace(row, **ordered), replace(own, evidence=evidence, **ordered)
 
 
@@ -130,7 +135,7 @@ class Responder:
         self._fits = self.export.tokenizer.fits_fact if self.export else _is_a_passage
         untuned = Weights(lambda_=_UNTUNED_LAMBDA if reverse else 0.0, gamma=decode.length_bonus)
         own = read_weights(weights) if weights else untuned
-        own.require_fit(*self.models, decode.checker, model or "quoting")
+        own.require_fit(*self.models, self.checker, model or "quoting")
         if not model and build_config(*layers).decode.check is False:
             own = replace(own, threshold=-NEVER)
         self.chooser = Chooser(own, decode.fallback, config.knowledge.language)
@@ -145,6 +150,11 @@ class Responder:
     def models(self) -> tuple[str, str]:
         """The fingerprints of the model and of the reverse one."""
         return self._proposer.fingerprints if self._proposer else ("", "")
+
+    @property
+    def checker(self) -> str:
+        """Its name, or a trained one's fingerprint."""
+        return checker_fingerprint(self.config.decode.checker) or self.config.decode.checker
 
     def _note_cutting(self) -> None:
         if self.export and not self._has_cut:
@@ -175,7 +185,13 @@ class Responder:
             cut = f"{export.tokenizer.fingerprint} {export.tokenizer.config.max_fact_tokens}" if export else "passages"
             index = index_facts(given, knowledge, self.config.reader, self._index, cut, self._device)
         ordinary = frozenset(export.card.ordinary_words.split() if export else ())
-        self._grounder = Grounder(index, Subjects(index.store, knowledge, ordinary), self._fits, hedges=not export)
+        choices = _CHOICES if export and self._checker else 0
+        self._grounder = Grounder(index, Subjects(index.store, knowledge, ordinary), self._fits, not export, choices)
+
+    def passages(self) -> Iterator[Fact]:
+        """Its facts, as they were cut for it."""
+        store = self._grounder.index.store
+        return map(store.fact, range(len(store)))
 
     @property
     def fingerprint(self) -> str:
@@ -184,6 +200,7 @@ class Responder:
         arrays = (getattr(store, one.name) for one in fields(store))
         facts = [store.names, *(array.ravel().data for array in arrays if isinstance(array, np.ndarray))]
         decode = self._proposer.config if self._proposer else config.decode
+        decode = replace(decode, checker=self.checker)
         return fingerprint([facts, self.models, self.chooser.weights, config.knowledge, decode, config.seed])
 
     def link(self, context: str | Sequence[str]) -> list[str]:
@@ -204,7 +221,10 @@ class Responder:
         grounded = self._ground(rows)
         lists = list(map(listed, grounded))
         if self._checker:
-            grounded, lists = map(list, zip(*map(_best_fact_first, grounded, self._checker.with_evidence(lists))))
+            ranked = map(
+                _best_facts, grounded, self._checker.with_evidence(lists), itertools.repeat(self.config.knowledge.top_k)
+            )
+            grounded, lists = map(list, zip(*ranked))
         if self._proposer:
             needs_all = self._checker or self.chooser.weights.lambda_ or self.chooser.weights.gamma
             lists = self._proposer.filled(lists, grounded, None if needs_all else 1)
@@ -216,6 +236,11 @@ class Responder:
         while batch := list(itertools.islice(remaining, ROWS_AT_ONCE)):
             for row, place in zip(self._lists(batch), number):
                 yield replace(row, id=place) if row.id == "" else row
+
+    def with_candidate(self, row: NBestRow, reply: str) -> NBestRow:
+        """One of `lists`, with a reply from elsewhere as its only candidate, checked as a model's is."""
+        row = replace(row, hypotheses=[Hypothesis(reply, 0.0, count_words(reply))])
+        return self._checker.with_support(row) if self._checker else row
 
     def replies(self, rows: Iterable[Conversation]) -> Iterator[Reply]:
         """A reply to each row, in order, searched in batches. A row without an id gets its number."""
@@ -251,7 +276,7 @@ class Responder:
             raise KgdistError("scores are a model's, and this responder has none")
         [row] = self._ground([_row(context, entities, facts, system)])
         if self._checker and not row.entities:
-            row, _ = _best_fact_first(row, *self._checker.with_evidence([listed(row)]))
+            row, _ = _best_facts(row, self._checker.with_evidence([listed(row)])[0], self.config.knowledge.top_k)
         return self._proposer.scores(row, well_formed([replies] if isinstance(replies, str) else list(replies)))
 
     def count_tokens(self, text: str) -> int:

@@ -22,6 +22,7 @@ from kgdist.records import Conversation, Reply
 from kgdist.reranking.checking import Checker
 from kgdist.reranking.choice import Chooser, listed, with_hypotheses
 from kgdist.reranking.weights import Weights
+from kgdist.training.batches.claims import ClaimMaker
 from kgdist.training.engines.protocol import Engine
 
 _SAMPLES = 4
@@ -95,7 +96,12 @@ class Validator:
                 chosen = np.random.default_rng(config.seed).permutation(size)[: config.train.validation_rows]
                 mine = chosen[group.me.rank :: group.me.size]
                 self._shares[mix.stream] = examples.for_task(mix.task, mine, config.model.reverse_target)
-            if mix.stream == variant.stop_on:
+                if config.model.judges:  # dev rows lend each other their replies
+                    claims = ClaimMaker(examples, self._tokenizer, self._language)
+                    self._shares[mix.stream] = (
+                        claims(self._shares[mix.stream], mine) if len(mine) else examples.take(mine)
+                    )
+            if mix.stream == variant.stop_on and not config.model.judges:
                 if mix.task == "reverse":
                     dev = rows = [Conversation([row.response or ""], " ".join(row.context[-1:])) for row in rows]
                 is_wanted = config.train.best_by != "perplexity" or len(rows) < len(dev)

@@ -47,7 +47,7 @@ def test_every_recipe_loads():
         *ROOT.glob("shards/*.toml"),
         *(path.stem for path in PRESETS.glob("*.toml")),
     ]
-    assert len(recipes) == 11
+    assert len(recipes) == 15
     assert all(load_config([recipe]) != load_config() for recipe in recipes)
 
 

@@ -15,6 +15,7 @@ from tests.helpers import (
     ROOT,
     TINY,
     free_port,
+    from_hub,
     kgdist,
     lacks,
     logged_steps,
@@ -28,7 +29,8 @@ from tests.helpers import (
     wait_until,
 )
 from tests.helpers import finish as finish_ranks
-from tests.pretrained.backbones import prepared_for, tiny_backbone
+from tests.pretrained.backbones import T5, prepared_for, tiny_backbone
+from tests.synthesis.lamps import BY_WORDS, catalogue
 
 TWO_NODES = ["--nodes=2", "--ntasks-per-node=1"]
 
@@ -95,6 +97,16 @@ def test_an_array_shares_the_parts(slurm, toy, models, tmp_path):
     assert [row["id"] for row in read_rows(tmp_path / "nbest.jsonl")[1:]] == [
         row.id for row in toy.rows("grounded", "test")
     ]
+
+
+@pytest.mark.slow
+def test_an_array_synthesizes_the_rows_that_one_process_does(slurm, tmp_path):
+    own = "--facts", catalogue(tmp_path / "lamps.md", 17), "--teacher", from_hub(T5), *BY_WORDS
+    own += ("--set=synthesize.questions=1",)
+    slurm.outcome(slurm.submit(tmp_path, "synthesize.sh", ["--array=0-1"], *own, "--out", "rows"))
+    assert [log.read_text().count("1 of 2 parts") for log in tmp_path.glob("slurm-*.out")] == [1, 1]
+    kgdist("synthesize", *own, "--out", tmp_path / "alone")
+    assert (tmp_path / "rows").read_bytes() == (tmp_path / "alone").read_bytes()
 
 
 @pytest.mark.slow

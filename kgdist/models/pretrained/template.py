@@ -175,7 +175,9 @@ def chat_template(
         parts.append(_OWN_DOCUMENTS)
     else:
         instruction = f"Answer from these facts only. If they do not hold the answer, say: {decline}"
-        parts.append(_filled(_FACTS_IN_THE_SYSTEM_MESSAGE, always=not is_apart, instruction=instruction))
+        parts.append(
+            _filled(_FACTS_IN_THE_SYSTEM_MESSAGE, always=bool(decline) and not is_apart, instruction=instruction)
+        )
     if not (is_apart and tried("assistant", "user", "user")):
         parts.append(_ALTERNATION)
     parts.append(_SYSTEM_APART if is_apart else _SYSTEM_IN_THE_FIRST_TURN)

@@ -1,7 +1,9 @@
 """New numbers and names for a row, put into its text, which is then tokenised again."""
 
+import functools
 import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +12,7 @@ import regex
 from kgdist.data.examples import Examples, Ragged
 from kgdist.data.tokenizer import EOS, SEP, Tokenizer
 from kgdist.knowledge.words import key_of
+from kgdist.records import Conversation
 from kgdist.training.batches.words import FEW_DIGITS_SHARE, Lexicon
 
 _NUMBER = re.compile("[0-9]+")
@@ -19,6 +22,21 @@ _NAME = regex.compile(r"(?<=[\w,] )\p{Lu}[\p{L}\p{M}]+")  # capitalised within a
 
 def _texts(sequences: Ragged, number: int, tokenizer: Tokenizer) -> list[str]:
     return list(map(tokenizer.decode, sequences.parts(number, SEP)))
+
+
+def as_text(examples: Examples, tokenizer: Tokenizer) -> Iterator[Conversation]:
+    """Each with the last turn of its context, and its facts without their entity's name."""
+
+    @functools.cache
+    def text(tokens: tuple[int, ...]) -> str:
+        return tokenizer.decode(list(itertools.takewhile(SEP.__ne__, reversed(tokens)))[::-1])
+
+    for number in range(len(examples)):
+        facts = map(examples.facts.__getitem__, examples.fact_numbers[number])
+        turn, response, *own = (
+            text(tuple(part.tolist())) for part in (examples.source[number], examples.target[number], *facts)
+        )
+        yield Conversation([turn], response, facts=own)
 
 
 def _new_number(size: int, random: np.random.Generator) -> str:

@@ -10,6 +10,7 @@ from kgdist.data.examples import Examples
 from kgdist.data.hashing import scramble
 from kgdist.data.streams import Stream
 from kgdist.training.batches.augmentation import Augmenter
+from kgdist.training.batches.claims import ClaimMaker
 from kgdist.training.batches.tasks import draw_tasks
 
 
@@ -20,7 +21,7 @@ class BatchSampler:
     seed: int
     rank: int
     ranks: int
-    augmenter: Augmenter | None = None
+    augmenter: Augmenter | ClaimMaker | None = None
 
     @property
     def passes(self) -> int:

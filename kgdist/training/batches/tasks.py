@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kgdist.config import Config, Mix, Variant
+from kgdist.config import CHECKER, Config, Mix, Variant
 from kgdist.data.dataset import Dataset
 from kgdist.errors import KgdistError
 
@@ -26,6 +26,8 @@ def choose_variant(config: Config, dataset: Dataset) -> tuple[str, Variant]:
     name = name if name in config.variants else name.lower()
     if name not in config.variants:
         raise KgdistError(f"unknown variant {name}; choose from {', '.join(config.variants)}")
+    if (name == CHECKER) != config.model.judges:
+        raise KgdistError("the variant checker and model.judges go together; the recipe `checker` sets both")
     variant = config.variants[name]
     if absent := missing_streams(variant, dataset):
         flag = "--general" if absent[0].startswith("general") else "--train and --facts"

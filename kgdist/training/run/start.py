@@ -1,10 +1,7 @@
 """What a run starts from: its streams, a new model in its engine, and perhaps the weights of an earlier one."""
 
 import contextlib
-import functools
-import itertools
 import math
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +10,9 @@ from kgdist.cluster.group import Group
 from kgdist.cluster.identity import Identity
 from kgdist.config import BY_WORDS, USUAL_MAX_LENGTH, Config, Variant
 from kgdist.data.dataset import TOKENIZER, Dataset
-from kgdist.data.examples import Ragged
+from kgdist.data.examples import Examples, Ragged
 from kgdist.data.streams import Stream
-from kgdist.data.tokenizer import EOS, SEP, Tokenizer
+from kgdist.data.tokenizer import EOS
 from kgdist.decoding.search import TOKENS_PER_WORD
 from kgdist.errors import KgdistError
 from kgdist.models.card import ModelCard
@@ -25,9 +22,11 @@ from kgdist.models.protocol import Model
 from kgdist.models.recurrent.network import RecurrentModel
 from kgdist.models.sharding import BackboneModel, whole_shape
 from kgdist.progress import notice
-from kgdist.records import NO_HABITS, Conversation, Habits
+from kgdist.records import NO_HABITS, Habits
 from kgdist.reranking.habits import learn_habits
 from kgdist.training.batches.augmentation import Augmenter
+from kgdist.training.batches.claims import ClaimMaker
+from kgdist.training.batches.rewriting import as_text
 from kgdist.training.batches.sampler import BatchSampler
 from kgdist.training.engines.deepspeed_config import DeepSpeedFile
 from kgdist.training.engines.dense import DenseEngine
@@ -53,22 +52,8 @@ def _longest_reply(dataset: Dataset, streams: list[Stream]) -> int:
     return max(longest)
 
 
-def _first_rows(stream: Stream, tokenizer: Tokenizer) -> Iterator[Conversation]:
-    """As text, each with the last turn of its context."""
-
-    @functools.cache
-    def text(tokens: tuple[int, ...]) -> str:
-        return tokenizer.decode(list(itertools.takewhile(SEP.__ne__, reversed(tokens)))[::-1])
-
-    examples = stream.read(0, min(stream.size, _READ_EXAMPLES))
-    for number in range(len(examples)):
-        parts = (
-            examples.source[number],
-            examples.target[number],
-            *map(examples.facts.__getitem__, examples.fact_numbers[number]),
-        )
-        turn, response, *facts = (text(tuple(part.tolist())) for part in parts)
-        yield Conversation([turn], response, facts=facts)
+def _first_examples(stream: Stream) -> Examples:
+    return stream.read(0, min(stream.size, _READ_EXAMPLES))
 
 
 def _habits(config: Config, dataset: Dataset, streams: list[Stream]) -> Habits:
@@ -76,7 +61,7 @@ def _habits(config: Config, dataset: Dataset, streams: list[Stream]) -> Habits:
     grounded = [
         stream for stream in streams if stream.mix.task == "facts" and usual_check(config.model) == (True, BY_WORDS)
     ]
-    rows = (row for stream in grounded for row in _first_rows(stream, dataset.tokenizer))
+    rows = (row for stream in grounded for row in as_text(_first_examples(stream), dataset.tokenizer))
     return learn_habits(rows, dataset.manifest.knowledge.language) if grounded else NO_HABITS
 
 
@@ -117,6 +102,9 @@ def new_model(config: Config, dataset: Dataset, variant: Variant, me: Identity) 
     model.initialise(config.seed, counts)
     if train.activation_checkpointing:
         model.checkpoint_activations()
+    if config.model.judges:
+        claims = ClaimMaker(_first_examples(streams[0]), dataset.tokenizer, dataset.manifest.knowledge.language)
+        return model, BatchSampler(streams, train, config.seed, me.rank, me.size, claims)
     vary = model.vary_share if train.vary_share is None else train.vary_share
     decline = model.decline_share if train.decline_share is None else train.decline_share
     shares = vary, decline, train.thin_share
@@ -128,6 +116,8 @@ def new_engine(
     config: Config, dataset: Dataset, variant: Variant, group: Group, deepspeed_file: DeepSpeedFile
 ) -> tuple[Engine, BatchSampler]:
     """With a new model."""
+    if config.model.judges and deepspeed_file.zero_stage == 3:
+        raise KgdistError(f"{deepspeed_file.path}: a checker fits any card, and trains at a ZeRO stage below 3")
     slices = Slices(group, "offload_param" in deepspeed_file.offloaded) if deepspeed_file.zero_stage == 3 else None
     with slices.loading() if slices else contextlib.nullcontext():
         model, sampler = new_model(config, dataset, variant, group.me)

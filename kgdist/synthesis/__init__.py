@@ -1,0 +1,1 @@
+"""Conversations from facts alone, written by a teacher."""
