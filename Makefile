@@ -62,6 +62,7 @@ benchmark: $(READY) $(OPENNMT)/.ready $(TRL)/.ready
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.chat_latency
 	$(BIN)/python -m benchmarks.pretrained_speed --trl $(TRL) --rounds 2
+	$(BIN)/python -m benchmarks.zero_memory
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.endurance
 	$(BIN)/python -m benchmarks.prepare_scale

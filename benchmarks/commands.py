@@ -10,13 +10,15 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.features import FORCED, run_features, write_other_forms
+from benchmarks.answering import run_answering
+from benchmarks.features import FORCED, Kgdist, Runs, run_features, write_other_forms
 from benchmarks.harness import KGDIST, Timed, flags, hardware, log_rows, settings, timed, training
 from benchmarks.workload import Language, write_corpus
 from kgdist.cli.request import columns
 from kgdist.evaluation.human import ANSWERS, QUESTIONS
 from kgdist.files import json_lines, remove
 
+PARTS = ["conversations", "answers"]
 API = """
 import json, sys
 from kgdist.api import Responder
@@ -46,19 +48,27 @@ def _write_inputs(work: Path, size: int) -> dict[str, list[str]]:
     return inputs
 
 
-def run_all(work: Path, size: int) -> Iterator[tuple[str, Timed]]:
+def run_all(work: Path, size: int, parts: list[str]) -> Iterator[tuple[str, Timed]]:
     """Size 1 is 22,000 conversations, 2,000 facts, 20 steps and 100 held-out rows, at laptop size with subwords."""
     with ProcessPoolExecutor(1) as pool:  # a child's peak memory is never below its parent's, so this one stays small
         inputs = pool.submit(_write_inputs, work, size).result()
+
+    def kgdist(*arguments: object) -> Timed:
+        return timed(*KGDIST, *arguments, XDG_CACHE_HOME=str(work / "cache"))
+
+    if "conversations" in parts:
+        yield from _run_paper(kgdist, work, size, inputs)
+        yield from run_features(kgdist, work, size)
+    if "answers" in parts:
+        yield from run_answering(kgdist, work, size)
+
+
+def _run_paper(kgdist: Kgdist, work: Path, size: int, inputs: dict[str, list[str]]) -> Runs:
     data, facts, contexts = work / "data", inputs["facts"][0], work / "data/grounded/test.jsonl"
     lists, scored, weights, replies, others = (
         work / name for name in ("lists", "scored", "weights", "replies", "others")
     )
     steps = f"train.steps={20 * size}"
-
-    def kgdist(*arguments: object) -> Timed:
-        return timed(*KGDIST, *arguments, XDG_CACHE_HOME=str(work / "cache"))
-
     yield "--help", kgdist("--help")
     yield "import", kgdist("import", "messages", work / "chats.jsonl", "--out", work / "imported")
     yield (
@@ -95,18 +105,18 @@ def run_all(work: Path, size: int) -> Iterator[tuple[str, Timed]]:
         "API, row by row",
         timed(sys.executable, "-c", API, work / "copy", facts, contexts, XDG_CACHE_HOME=str(work / "cache")),
     )
-    yield from run_features(kgdist, work, size)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark"))
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 10])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     work, rows = options.work / "commands", {}
     for size in options.sizes:
         remove(work)
-        for name, run in run_all(work, size):
+        for name, run in run_all(work, size, options.parts):
             rows.setdefault(name, [name]).extend([f"{run.seconds:.2f}", f"{run.peak_gb:.2f}"])
             print(*rows[name], file=sys.stderr)
     header = ["", *(f"size {size}: {unit}" for size in options.sizes for unit in ("s", "GB"))]
