@@ -133,7 +133,9 @@ class Validator:
         return _figures([reply for replies in self._group.gather(own) for reply in replies], self._language)
 
     def samples(self, engine: Engine) -> list[Sample]:
-        """Rank 0 makes them. All ranks call this together."""
+        """Rank 0 makes them, unless each token would gather the whole model again. All ranks call this together."""
+        if engine.own_slices():
+            return []
         with _evaluating(engine) as model:
             if not (self._shown and self._group.leader):
                 return []

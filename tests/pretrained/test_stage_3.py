@@ -14,7 +14,7 @@ from tests.helpers import finish, logged_steps, losses, read_rows, sets, start_r
 
 SHORT = {"train.steps": 6, "train.batch_size": 6, "train.log_every": 1, "train.precision": "fp32"}
 SHORT |= {"train.warmup_steps": 0, "train.learning_rate": 0.01, "train.decay_steps": 60, "train.epsilon": 1e-4}
-# The ranks get unequal numbers of rows to score and to reply to, and only the first makes samples.
+# The ranks get unequal numbers of rows to score and to reply to.
 SHORT |= {"train.validate_every": 2, "train.validation_rows": 3, "train.decode_rows": 1, "train.patience": 0}
 SHORT |= {"decode.check": False, "decode.max_length": 1}
 # Without the first, DeepSpeed would keep all of a tiny model gathered. The second makes several groups of slices.
