@@ -86,7 +86,8 @@ class Chooser:
         is_rightly_withheld = row.declined and not all(evidence.parts)  # the model has seen that a part has no answer
         if may_quote and evidence.quote and not is_rightly_withheld and self.weights.answers(self.signs(row)):
             return evidence.quote, True
-        is_chat_for_a_model = row.hypotheses and (row.facts or not row.declined)
+        is_under_way = row.facts and (row.entities or row.context[1:])  # or a declined remark may well be a search
+        is_chat_for_a_model = row.hypotheses and (is_under_way or not row.declined)
         if evidence.act == "question" or (evidence.act == "chat" and not is_chat_for_a_model):
             return None
         return COURTESIES[evidence.act], False

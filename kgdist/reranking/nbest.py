@@ -63,8 +63,8 @@ class NBestRow(msgspec.Struct, omit_defaults=True):
     facts: list[str]
     hypotheses: list[Hypothesis]
     declined: bool = msgspec.field(default_factory=bool)  # the model would rather not answer
-    declining: float = 0.0  # the chance that it gives to that, as far as the search has found
     evidence: Evidence | None = None  # None if the list is not checked
+    declining: float = 0.0  # the chance that the model gives to not answering, as far as the search has found
     fact_entities: list[str] = []  # the rest are a grounded `Conversation`'s
     origins: list[Origin] = []
     question: str | None = None

@@ -165,7 +165,9 @@ class RowWriter:
     def _retrieved(self, drafts: Sequence[_Draft], reason: str) -> Iterator[tuple[_Draft, NBestRow]]:
         typed = list(map(self._as_typed, drafts))
         for draft, row in zip(typed, self._quoting.lists([Conversation(one.row.context) for one in typed])):
-            if draft.holds(draft.passage.fact.text in row.facts, reason):
+            fact = draft.passage.fact
+            start = fact.text[: fact.heading] * (draft.kind == "near miss") or fact.text  # a topic may have many
+            if draft.holds(any(found.startswith(start) for found in row.facts), reason):
                 yield draft, row
 
     def _keep_answered(self, drafts: Sequence[_Draft]) -> list[_Draft]:

@@ -170,3 +170,9 @@ def test_a_reply_cites_its_own_words_and_has_no_long_number_from_nowhere(questio
     assert all(one.text in reply.reply and 0 <= one.fact < len(FACTS) for one in reply.citations)
     assert "555-999-0000" not in reply.reply
     assert reply.declined == (reply.reply == DECLINED)
+
+
+def test_an_opening_remark_that_a_model_declines_is_declined_and_one_in_a_conversation_is_not():
+    remark = "this religion emerged in the late fifteenth century"
+    assert replied(remark, DECLINED, declined=True, entities=[]).declined
+    assert not replied(["Hello", "Hi!", remark], DECLINED, declined=True, entities=[]).declined

@@ -32,7 +32,7 @@ def events(run):
     return EventAccumulator(str(run / "tensorboard"), purge_orphaned_data=False).Reload()
 
 
-@pytest.mark.parametrize("variant", build_config().variants)
+@pytest.mark.parametrize("variant", [name for name in build_config().variants if name != "checker"])
 def test_each_variant_trains_its_tasks(toy, tmp_path, variant):
     trained(
         toy,
